@@ -1,0 +1,58 @@
+//! Results that a join has set aside for one reader.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::connect::Line;
+use super::unpack;
+use crate::messages::{Control, Reply, Request};
+use crate::{Result, RunId, Task, TaskId};
+
+/// No other reader gets these results. Dropped without [`Self::acknowledge`], they are offered again.
+#[must_use = "results are offered again unless they are acknowledged"]
+pub struct Delivery {
+    pub results: Vec<Task>,
+    /// The turn's tasks that are unfinished, or whose results are still to come. After a wait that
+    /// gave results, it is only the first of them.
+    pub pending: Vec<TaskId>,
+    given: HashSet<RunId>,
+    line: Line,
+}
+
+impl Delivery {
+    pub(super) async fn join(line: Line, timeout: Option<Duration>) -> Result<Self> {
+        let mut delivery = Self { results: Vec::new(), pending: Vec::new(), given: HashSet::new(), line };
+        delivery.more(timeout).await.map(|_| delivery)
+    }
+
+    /// Waits for further results and adds them. False where none came: the time is up, or nothing
+    /// is left to wait for.
+    pub async fn more(&mut self, timeout: Option<Duration>) -> Result<bool> {
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        loop {
+            let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let Some(reply) = self.line.try_call(Request::Control(Control::Join { timeout })).await? else {
+                continue;
+            };
+            let results;
+            (results, self.pending) =
+                unpack!(reply, Reply::Joined { results, pending } => (results, pending))?;
+            let (offered, before) = (results.len(), self.results.len());
+            // A new supervisor cannot know which of the results that were set aside did arrive.
+            self.results.extend(results.into_iter().filter(|task| self.given.insert(task.record.run_id())));
+            if offered == 0 || self.results.len() > before {
+                return Ok(offered > 0);
+            }
+        }
+    }
+
+    /// Says that the results are written out, and gives them back.
+    pub async fn acknowledge(mut self) -> Result<Vec<Task>> {
+        if !self.results.is_empty() {
+            let runs = self.results.iter().map(|task| task.record.run_id()).collect();
+            self.line.call(Request::Control(Control::Acknowledge(runs))).await?;
+        }
+        self.line.put_back();
+        Ok(self.results)
+    }
+}

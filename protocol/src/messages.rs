@@ -1,0 +1,267 @@
+//! What a client and the supervisor say to each other: one [`Call`], then one [`Reply`].
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumString, VariantNames};
+
+use crate::limits::Limits;
+use crate::units::{Timestamp, Usd};
+use crate::{Bytes, CallId, Error, Event, Record, RunId, SessionName, Status, Task, TaskId, TaskSpec, World};
+
+/// The most that a prompt, or a background command's stdin, may hold.
+pub const MAX_INPUT_BYTES: usize = 32 << 20;
+/// The most that one message to an agent may hold.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Call {
+    pub id: CallId,
+    /// Set when a connection broke before the reply, so that the first copy may have been acted on.
+    pub resent: bool,
+    /// With none, the caller is the operator. A call from inside a task gets that task's session.
+    pub session: Option<SessionName>,
+    pub request: Request,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Starts all of the tasks or none. In the foreground it also watches them.
+    Submit(Box<Submission>),
+    /// A request that the core decides on.
+    Control(Control),
+    /// The id that a prefix stands for.
+    Resolve(String),
+    List {
+        filter: Filter,
+        after: Option<TaskId>,
+    },
+    Show(Target),
+    Output(OutputQuery),
+    Events {
+        task: Option<TaskId>,
+        after: u64,
+        follow: bool,
+    },
+    Inject {
+        task: TaskId,
+        fault: Fault,
+    },
+    /// Go on as the program at this path, keeping all tasks.
+    Restart(Bytes),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// Makes [`Control::Next`] on this connection report these runs.
+    Watch {
+        targets: Vec<Target>,
+        until: Until,
+    },
+    /// Stops these tasks, or all of the caller's, and watches them.
+    Stop {
+        targets: Option<Vec<TaskId>>,
+        grace: Option<Duration>,
+    },
+    /// Waits for watched runs. The reply is empty after the timeout.
+    Next {
+        timeout: Option<Duration>,
+        most: u32,
+    },
+    /// Waits for results that the turn is owed. The reply is empty once none can come.
+    Join {
+        timeout: Option<Duration>,
+    },
+    /// The caller has written these results out.
+    Acknowledge(Vec<RunId>),
+    Send {
+        task: TaskId,
+        text: String,
+    },
+    EndTurn,
+    /// Opens the caller's session, tied to the life of the calling process.
+    OpenSession,
+    EndSession {
+        name: SessionName,
+        owner_died: bool,
+    },
+    Sessions,
+    Status,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Submission {
+    pub world: World,
+    pub tasks: Vec<TaskSpec>,
+    /// The calling process owns the tasks: they stop when it dies, and their results are its own.
+    /// A single command then uses the stdout, stderr and, if given, stdin that come with the frame.
+    pub foreground: bool,
+    pub batch: Option<Batch>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Batch {
+    pub jobs: Option<u64>,
+    pub max_cost: Option<Usd>,
+    /// The line of each task in its file, for messages.
+    pub lines: Vec<u64>,
+}
+
+/// A run of a task; its latest where none is named.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Target {
+    pub task: TaskId,
+    pub run: Option<u32>,
+}
+
+impl From<TaskId> for Target {
+    fn from(task: TaskId) -> Self {
+        Self { task, run: None }
+    }
+}
+
+impl From<RunId> for Target {
+    fn from(id: RunId) -> Self {
+        Self { task: id.task, run: Some(id.run) }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Until {
+    /// It has started, or ended.
+    Running,
+    /// It has ended. The result stays undelivered.
+    Ended,
+    /// It has ended, and the caller takes delivery if the task is of its session.
+    Delivered,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    /// Also tasks that ended more than `taskCleanupDelayMs` ago.
+    pub history: bool,
+    /// Any, where empty.
+    pub statuses: Vec<Status>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct OutputQuery {
+    pub target: Target,
+    pub stderr: bool,
+    pub offset: u64,
+    pub max_bytes: u64,
+    /// Wait until there is something past `offset`, or the run has ended.
+    pub follow: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display, EnumString, VariantNames)]
+#[strum(serialize_all = "kebab-case")]
+pub enum Fault {
+    Kill,
+    KillWorker,
+    Freeze,
+    FreezeWorker,
+    Thaw,
+    Disconnect,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Reply {
+    Refused(Error),
+    Done,
+    /// One for each task of the submission, in order.
+    Accepted(Vec<Accepted>),
+    Watching(Vec<RunId>),
+    Tasks(Vec<Task>),
+    /// `pending` is what the turn still waits for; beside results, only the first of it.
+    Joined {
+        results: Vec<Task>,
+        pending: Vec<TaskId>,
+    },
+    TurnEnded(TurnEnd),
+    Session(SessionName),
+    Sessions(Vec<SessionInfo>),
+    Status(SupervisorStatus),
+    Resolved(TaskId),
+    /// In order of id. With `next`, ask again for what comes after it.
+    Listed {
+        records: Vec<Record>,
+        next: Option<TaskId>,
+    },
+    Detail(Box<Detail>),
+    Page(Page),
+    Events(Vec<Event>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Accepted {
+    pub run: RunId,
+    /// False where a key named a task that already existed.
+    pub fresh: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TurnEnd {
+    /// The turn that ended.
+    pub turn: u64,
+    pub cancelled: Vec<TaskId>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SessionInfo {
+    pub name: SessionName,
+    pub turn: u64,
+    pub owner_pid: Option<i32>,
+    pub opened_at: Timestamp,
+    pub unfinished: u64,
+    pub undelivered: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SupervisorStatus {
+    pub pid: i32,
+    pub version: String,
+    pub pending: u64,
+    pub running: u64,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Detail {
+    pub task: Task,
+    pub limits: Limits,
+    pub timeline: Vec<Event>,
+    /// Parents before their children.
+    pub processes: Vec<ProcessInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ProcessInfo {
+    pub pid: i32,
+    pub depth: u32,
+    /// Not the command line, which may hold a secret.
+    pub name: String,
+    pub memory_bytes: u64,
+    pub cpu_ms: u64,
+}
+
+/// A piece of a stream. Offsets count the dropped bytes too.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Page {
+    pub run: RunId,
+    /// Past the offset that was asked for, where that fell among the dropped bytes.
+    pub offset: u64,
+    pub content: Bytes,
+    pub total_bytes: u64,
+    pub dropped_bytes: u64,
+    pub status: Status,
+    /// The stream is an agent's final answer, which has offsets of its own, not its text so far.
+    pub is_answer: bool,
+}
+
+impl Page {
+    pub fn next_offset(&self) -> u64 {
+        self.offset + self.content.0.len() as u64
+    }
+}

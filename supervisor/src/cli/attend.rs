@@ -1,0 +1,96 @@
+//! Staying with the tasks that a foreground call owns: they stop when it is interrupted, or when
+//! nobody reads its output any more.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use subvisor_protocol::{Client, Code, Error, TaskId, Watch, os};
+use tokio::io::Interest;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::Notify;
+
+use super::BY_SIGNAL;
+
+/// `… | head -1` leaves just as a short task ends, which must not turn its success into a stop.
+const READER_ALLOWANCE: Duration = Duration::from_millis(250);
+
+pub struct Attendant {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl Attendant {
+    pub fn new() -> Result<Self, Error> {
+        let catch = |kind| {
+            signal(kind).map_err(|error| Code::Unavailable.because(format!("cannot catch signals: {error}")))
+        };
+        Ok(Self { interrupt: catch(SignalKind::interrupt())?, terminate: catch(SignalKind::terminate())? })
+    }
+
+    async fn signalled(&mut self) -> i32 {
+        tokio::select! {
+            _ = self.interrupt.recv() => nix::libc::SIGINT,
+            _ = self.terminate.recv() => nix::libc::SIGTERM,
+        }
+    }
+
+    /// Does `work`, or exits at a signal. Tasks that were started then stop as their owner is gone.
+    pub async fn or_exit<T>(&mut self, work: impl Future<Output = T>) -> T {
+        tokio::select! {
+            biased;
+            value = work => value,
+            signal = self.signalled() => std::process::exit(BY_SIGNAL + signal),
+        }
+    }
+
+    /// Does `work`, which waits for the `owned` tasks. The first signal stops them, the second
+    /// allows no more grace, and the third exits. `unwritable` is told when stdout has failed.
+    pub async fn during<T>(
+        &mut self,
+        client: &Client,
+        owned: Vec<TaskId>,
+        unwritable: &Notify,
+        work: impl Future<Output = T>,
+    ) -> T {
+        let stop = |grace| {
+            let (client, owned) = (client.clone(), owned.clone());
+            tokio::spawn(async move { client.stop(Some(owned), grace).await.map(drop) });
+        };
+        let react = async {
+            let signal = tokio::select! {
+                signal = self.signalled() => signal,
+                () = unwritable.notified() => nix::libc::SIGPIPE,
+                () = reader_gone() => nix::libc::SIGPIPE,
+            };
+            if owned.is_empty() {
+                return signal;
+            }
+            stop(None);
+            self.signalled().await;
+            stop(Some(Duration::ZERO));
+            self.signalled().await
+        };
+        tokio::select! {
+            biased;
+            value = work => value,
+            signal = react => std::process::exit(BY_SIGNAL + signal),
+        }
+    }
+}
+
+/// The tasks that this call started, and not those that a key named.
+pub fn owned(watch: &Watch) -> Vec<TaskId> {
+    watch.accepted().iter().filter(|each| each.fresh).map(|each| each.run.task).collect()
+}
+
+/// Resolves when stdout is a pipe whose reader has left, even if nothing is being written.
+async fn reader_gone() {
+    tokio::time::sleep(READER_ALLOWANCE).await;
+    match io::stdout().as_fd().try_clone_to_owned().and_then(|stdout| os::register(stdout, Interest::ERROR)) {
+        Ok(stdout) if stdout.ready(Interest::ERROR).await.is_ok() => {
+            tokio::time::sleep(READER_ALLOWANCE).await
+        }
+        _ => std::future::pending().await,
+    }
+}

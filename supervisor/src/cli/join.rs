@@ -1,0 +1,64 @@
+//! `join`.
+
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use subvisor_protocol::units::{parse_duration, show_duration};
+use subvisor_protocol::{Task, TaskId, label};
+
+use super::{Context, GAVE_UP, Outcome, print};
+
+/// Wait for the turn's tasks, and print each result that nobody was given, labelled for a model
+#[derive(clap::Args)]
+#[command(after_help = "Example:
+  subvisor run --background --session review -- cargo clippy
+  subvisor join --session review --timeout 10m")]
+pub struct Args {
+    /// Give up after this long with exit code 75, and leave the tasks alone
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration, allow_hyphen_values = true)]
+    timeout: Option<Duration>,
+}
+
+#[derive(Serialize)]
+struct Json<'a, T> {
+    results: Vec<T>,
+    pending: &'a [TaskId],
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
+        let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let pending = loop {
+            let mut delivery = context.client.join(left()).await?;
+            let mut gave_some = !delivery.results.is_empty();
+            if context.json {
+                // One object holds them all, so none is acknowledged before the last has come.
+                while gave_some && !delivery.pending.is_empty() {
+                    gave_some = delivery.more(left()).await?;
+                }
+                print::json(&Json {
+                    results: delivery.results.iter().map(Task::flat).collect(),
+                    pending: &delivery.pending,
+                })?;
+            } else {
+                delivery.results.iter().try_for_each(|task| print::line(label::for_model(task)))?;
+            }
+            let pending = std::mem::take(&mut delivery.pending);
+            delivery.acknowledge().await?;
+            if !gave_some || pending.is_empty() {
+                break pending;
+            }
+        };
+        if pending.is_empty() {
+            return Ok(0);
+        }
+        let ids: Vec<_> = pending.iter().map(TaskId::to_string).collect();
+        print::note(format_args!(
+            "gave up after {} on {}",
+            show_duration(self.timeout.unwrap_or_default()),
+            ids.join(", ")
+        ));
+        Ok(GAVE_UP)
+    }
+}

@@ -1,0 +1,212 @@
+//! The command line: a file for each verb, each a thin user of the client.
+
+mod attend;
+mod batch;
+mod config;
+mod events;
+mod inject;
+mod join;
+mod list;
+mod options;
+mod output;
+mod print;
+mod relay;
+mod run;
+mod send;
+mod session;
+mod show;
+mod stop;
+mod supervisor;
+mod table;
+mod wait;
+
+use std::ffi::OsString;
+use std::io;
+use std::path::PathBuf;
+
+use clap::error::ErrorKind;
+use clap::{Parser, Subcommand};
+use serde_json::json;
+use subvisor_protocol::job::OWN_BINARY;
+use subvisor_protocol::text::harmless;
+use subvisor_protocol::{Client, Code, Error, Home, Reason, Record, SessionName, Status, TaskId};
+
+pub const REFUSED: i32 = 125;
+const USAGE: i32 = 2;
+const GAVE_UP: i32 = 75;
+const CANCELLED: i32 = 124;
+/// As a shell reports a death by that signal.
+const BY_SIGNAL: i32 = 128;
+const SESSION_VARIABLE: &str = "SUBVISOR_SESSION";
+
+/// Runs subagents and commands so that none crashes unnoticed, outlives its stop or floods its parent.
+#[derive(Parser)]
+#[command(
+    name = "subvisor",
+    version,
+    max_term_width = 100,
+    after_help = "Example:
+  id=$(subvisor run --background -- cargo build)
+  subvisor list
+  subvisor stop $id"
+)]
+struct Cli {
+    #[command(subcommand)]
+    verb: Verb,
+    /// The supervisor's folder [default: $SUBVISOR_HOME, else ~/.local/state/subvisor]
+    #[arg(long, global = true, value_name = "DIR", help_heading = "Everywhere")]
+    home: Option<PathBuf>,
+    /// Act as this session, which sees only its own tasks [default: $SUBVISOR_SESSION]
+    #[arg(long, global = true, value_name = "NAME", help_heading = "Everywhere")]
+    session: Option<SessionName>,
+    /// Print only JSON on stdout
+    #[arg(long, global = true, help_heading = "Everywhere")]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Verb {
+    Run(run::Run),
+    Batch(batch::Args),
+    List(list::Args),
+    Show(show::Args),
+    Output(output::Args),
+    Wait(wait::Args),
+    Stop(stop::Args),
+    Join(join::Args),
+    Turn(session::TurnArgs),
+    Session(session::Args),
+    Continue(run::Continue),
+    Send(send::Args),
+    Events(events::Args),
+    Inject(inject::Args),
+    Status(supervisor::Status),
+    Serve(supervisor::Serve),
+    Shutdown(supervisor::Shutdown),
+    Restart(supervisor::Restart),
+    Config(config::Args),
+}
+
+/// What every verb works with.
+struct Context {
+    client: Client,
+    session: Option<SessionName>,
+    json: bool,
+}
+
+impl Context {
+    async fn resolve_all(&self, names: &[String]) -> Result<Vec<TaskId>, Error> {
+        let mut ids = Vec::new();
+        for name in names {
+            ids.push(self.client.resolve(name).await?);
+        }
+        Ok(ids)
+    }
+}
+
+enum Failure {
+    Usage(String),
+    Refused(Error),
+    /// Stdout cannot be written.
+    Output(io::Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Output(error)
+    }
+}
+
+/// The exit code, or why there is none of the verb's own.
+type Outcome = Result<i32, Failure>;
+
+pub fn main(args: Vec<OsString>) -> i32 {
+    let (json, outcome) = match Cli::try_parse_from(&args) {
+        Ok(cli) => (cli.json, crate::block_on(dispatch(cli)).unwrap_or_else(|error| Err(error.into()))),
+        Err(help)
+            if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+        {
+            let _ = help.print();
+            return help.exit_code();
+        }
+        Err(error) => (
+            args.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json"),
+            Err(Failure::Usage(one_line(&error))),
+        ),
+    };
+    let (error, code) = match outcome {
+        Ok(code) => return code,
+        // Whoever reads has had enough, as with `| head`.
+        Err(Failure::Output(error)) if error.kind() == io::ErrorKind::BrokenPipe => {
+            return BY_SIGNAL + nix::libc::SIGPIPE;
+        }
+        Err(Failure::Output(error)) => {
+            (Code::InvalidInput.because(format!("cannot write to stdout: {error}")), REFUSED)
+        }
+        Err(Failure::Usage(message)) => (Code::InvalidInput.because(message), USAGE),
+        Err(Failure::Refused(error)) => (error, REFUSED),
+    };
+    if !json || print::json(&json!({"error": error})).is_err() {
+        print::note(harmless(&error.message));
+    }
+    code
+}
+
+fn one_line(error: &clap::Error) -> String {
+    let text = error.to_string();
+    let lines = text
+        .lines()
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));
+    let words: Vec<_> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
+    let message = words.join(" ").trim_start_matches("error: ").replace(" tip: ", "; ");
+    if error.kind() == ErrorKind::ValueValidation { message } else { format!("{message} (see --help)") }
+}
+
+async fn dispatch(cli: Cli) -> Outcome {
+    let from_variable = || {
+        std::env::var_os(SESSION_VARIABLE)
+            .filter(|name| !name.is_empty())
+            .map(|name| name.to_string_lossy().parse())
+    };
+    let session = cli.session.map(Ok).or_else(from_variable).transpose()?;
+    let client = Client::new(Home::locate(cli.home)?).in_session(session.clone()).with_binary(OWN_BINARY);
+    let context = &Context { client, session, json: cli.json };
+    match cli.verb {
+        Verb::Run(verb) => verb.run(context).await,
+        Verb::Batch(verb) => verb.run(context).await,
+        Verb::List(verb) => verb.run(context).await,
+        Verb::Show(verb) => verb.run(context).await,
+        Verb::Output(verb) => verb.run(context).await,
+        Verb::Wait(verb) => verb.run(context).await,
+        Verb::Stop(verb) => verb.run(context).await,
+        Verb::Join(verb) => verb.run(context).await,
+        Verb::Turn(verb) => verb.run(context).await,
+        Verb::Session(verb) => verb.run(context).await,
+        Verb::Continue(verb) => verb.run(context).await,
+        Verb::Send(verb) => verb.run(context).await,
+        Verb::Events(verb) => verb.run(context).await,
+        Verb::Inject(verb) => verb.run(context).await,
+        Verb::Status(verb) => verb.run(context).await,
+        Verb::Serve(verb) => verb.run(context).await,
+        Verb::Shutdown(verb) => verb.run(context).await,
+        Verb::Restart(verb) => verb.run(context).await,
+        Verb::Config(verb) => verb.run(context),
+    }
+}
+
+/// The exit code that stands for a run.
+fn exit_code(record: &Record) -> i32 {
+    match (record.status, record.reason, record.signal) {
+        (Status::Cancelled, ..) => CANCELLED,
+        (Status::Failed, Some(Reason::Exit | Reason::SpawnFailed), _) => record.exit_code.unwrap_or(1),
+        (Status::Failed, Some(Reason::Crashed), Some(signal)) => BY_SIGNAL + signal,
+        (Status::Failed, ..) => 1,
+        (Status::Pending | Status::Running | Status::Stopping | Status::Completed, ..) => 0,
+    }
+}

@@ -1,0 +1,134 @@
+//! `output`.
+
+use serde::Serialize;
+use subvisor_protocol::messages::{OutputQuery, Page, Target};
+use subvisor_protocol::units::parse_size;
+use subvisor_protocol::{RunId, Status};
+
+use super::{Context, Failure, Outcome, print};
+
+/// Print a command's output, or an agent's whole answer
+#[derive(clap::Args)]
+#[command(after_help = "While an agent runs, this is its text so far.
+
+Example:
+  subvisor output --follow t-k3f9q2")]
+pub struct Args {
+    /// The task, or the beginning of its id
+    id: String,
+    /// Its standard error instead
+    #[arg(long)]
+    stderr: bool,
+    /// Begin at this byte
+    #[arg(long, value_name = "N", default_value = "0", value_parser = parse_size, allow_negative_numbers = true)]
+    offset: u64,
+    /// Print at most this much, ending on a whole character
+    #[arg(long, value_name = "N", value_parser = parse_size, allow_negative_numbers = true)]
+    max_bytes: Option<u64>,
+    /// Go on until the task ends
+    #[arg(long, short)]
+    follow: bool,
+    /// An earlier run of a task that was continued
+    #[arg(long, value_name = "N")]
+    run: Option<u32>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Json {
+    content: String,
+    next_offset: u64,
+    total_bytes: u64,
+    dropped_bytes: u64,
+    status: Status,
+}
+
+fn print_json(content: &[u8], page: &Page) -> std::io::Result<()> {
+    let Page { total_bytes, dropped_bytes, status, .. } = *page;
+    print::json(&Json {
+        content: String::from_utf8_lossy(content).into(),
+        next_offset: page.next_offset(),
+        total_bytes,
+        dropped_bytes,
+        status,
+    })
+}
+
+impl Args {
+    pub async fn run(self, context: &Context) -> Outcome {
+        let target = Target { task: context.client.resolve(&self.id).await?, run: self.run };
+        let Self { stderr, offset, follow, .. } = self;
+        let query =
+            OutputQuery { target, stderr, offset, max_bytes: self.max_bytes.unwrap_or(u64::MAX), follow };
+        let mut whole = Vec::new();
+        let last = read(context, query, |content, page| match (context.json, follow) {
+            (false, _) => print::bytes(content),
+            (true, true) => print_json(content, page),
+            (true, false) => std::io::Write::write_all(&mut whole, content),
+        })
+        .await?;
+        match (context.json, follow) {
+            (false, _) => print::end_line(&last.content.0, false)?,
+            (true, true) => {}
+            (true, false) => print_json(&whole, &last)?,
+        }
+        Ok(0)
+    }
+}
+
+pub async fn print_whole(context: &Context, run: RunId) -> Result<(), Failure> {
+    let query =
+        OutputQuery { target: run.into(), stderr: false, offset: 0, max_bytes: u64::MAX, follow: false };
+    let last = read(context, query, |content, _| print::bytes(content)).await?;
+    Ok(print::end_line(&last.content.0, false)?)
+}
+
+/// Pages through a stream, with a line in place of what was dropped, and gives the last page.
+async fn read(
+    context: &Context,
+    mut query: OutputQuery,
+    mut emit: impl FnMut(&[u8], &Page) -> std::io::Result<()>,
+) -> Result<Page, Failure> {
+    let is_bounded = query.max_bytes != u64::MAX;
+    let (mut previous, mut end) = (None::<Page>, u64::MAX);
+    loop {
+        let mut page = context.client.output(query.clone()).await?;
+        query.target = page.run.into();
+        let gap = page.offset.saturating_sub(query.offset);
+        match previous {
+            // An agent's answer follows its text so far, and has offsets of its own.
+            Some(text) if page.is_answer && !text.is_answer => {
+                if !query.follow {
+                    return Ok(text);
+                }
+                let is_open = !context.json && text.content.0.last().is_some_and(|&last| last != b'\n');
+                is_open.then(|| print::bytes("\n")).transpose()?;
+                page.content.0.clear();
+                (query.offset, previous) = (0, Some(page));
+                continue;
+            }
+            // A page that was asked for by size holds nothing but the stream's own bytes.
+            Some(head)
+                if is_bounded
+                    && (gap > 0 && !query.follow || page.content.0.len() as u64 > query.max_bytes) =>
+            {
+                return Ok(head);
+            }
+            _ if gap > 0 && !is_bounded => {
+                emit(&[format!("\n[… {gap} bytes dropped …]\n").as_bytes(), &page.content.0].concat(), &page)?
+            }
+            _ => emit(&page.content.0, &page)?,
+        }
+        query.offset = page.next_offset().max(query.offset);
+        query.max_bytes =
+            if is_bounded { query.max_bytes.saturating_sub(page.content.0.len() as u64) } else { u64::MAX };
+        // Without --follow it ends where the stream stood at first, however fast that grows.
+        if page.status.is_terminal() || !query.follow {
+            end = end.min(page.total_bytes);
+        }
+        if query.offset >= end || query.max_bytes == 0 || page.content.0.is_empty() && !query.follow {
+            return Ok(page);
+        }
+        previous = Some(page);
+    }
+}

@@ -1,0 +1,109 @@
+//! Writing to the caller's streams: never a panic, and colour only on a terminal.
+
+use std::fmt::Display;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::sync::LazyLock;
+
+use anstyle::{AnsiColor, Style};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::Serialize;
+use subvisor_protocol::text::harmless;
+use subvisor_protocol::units::{Timestamp, show_duration};
+use subvisor_protocol::{Record, Status, Task};
+
+pub const DIM: Style = Style::new().dimmed();
+pub const BOLD: Style = Style::new().bold();
+
+/// An unbuffered stream that waits for room, also where the caller has made it non-blocking.
+pub struct Stream<F>(pub F);
+
+impl<F: AsFd> Write for Stream<F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        loop {
+            match nix::unistd::write(&self.0, bytes) {
+                Err(Errno::EAGAIN) => {
+                    poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLOUT)], PollTimeout::NONE)?
+                }
+                written => return Ok(written?),
+            };
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+pub fn bytes(bytes: impl AsRef<[u8]>) -> io::Result<()> {
+    Stream(io::stdout()).write_all(bytes.as_ref())
+}
+
+pub fn line(line: impl Display) -> io::Result<()> {
+    bytes(format!("{line}\n"))
+}
+
+pub fn json(value: &impl Serialize) -> io::Result<()> {
+    let mut text = serde_json::to_vec(value)?;
+    text.push(b'\n');
+    bytes(text)
+}
+
+/// A line of subvisor's own, on stderr.
+pub fn note(message: impl Display) {
+    let _ = Stream(io::stderr()).write_all(format!("subvisor: {message}\n").as_bytes());
+}
+
+/// `text` in `style`, if stdout takes colour.
+pub fn styled(style: Style, text: impl Display) -> String {
+    static COLOUR: LazyLock<bool> =
+        LazyLock::new(|| anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never);
+    if *COLOUR { format!("{style}{text}{style:#}") } else { text.to_string() }
+}
+
+pub fn status_style(status: Status) -> Style {
+    match status {
+        Status::Pending => DIM,
+        Status::Running => AnsiColor::Cyan.on_default(),
+        Status::Stopping | Status::Cancelled => AnsiColor::Yellow.on_default(),
+        Status::Completed => AnsiColor::Green.on_default(),
+        Status::Failed => AnsiColor::Red.on_default(),
+    }
+}
+
+/// How long it has run, or waited.
+pub fn elapsed(record: &Record) -> String {
+    show_duration(
+        record.ended_at.unwrap_or_else(Timestamp::now).since(record.started_at.unwrap_or(record.queued_at)),
+    )
+}
+
+/// "t-k3f9q2 failed (exit): The program exited with code 3."
+pub fn summary(record: &Record) -> String {
+    let Record { id, status, survivors, .. } = record;
+    let mut summary = match record.reason.zip(record.message.as_ref()) {
+        Some((reason, message)) => format!("{id} {status} ({reason}): {}", harmless(message)),
+        None if status.is_terminal() => format!("{id} {status} in {}", elapsed(record)),
+        None => format!("{id} {status}"),
+    };
+    if !survivors.is_empty() {
+        summary += &format!(" These processes could not be killed: {survivors:?}.");
+    }
+    summary
+}
+
+/// A task's text, ending its line where it is for a person or more may follow.
+pub fn text(text: &str, more_follows: bool) -> io::Result<()> {
+    bytes(text)?;
+    end_line(text.as_bytes(), more_follows)
+}
+
+pub fn end_line(written: &[u8], more_follows: bool) -> io::Result<()> {
+    let is_open = written.last().is_some_and(|&last| last != b'\n');
+    if is_open && (more_follows || io::stdout().is_terminal()) { bytes("\n") } else { Ok(()) }
+}
+
+pub fn result_text(task: &Task) -> &str {
+    task.result.as_ref().map_or("", |result| &result.text)
+}

@@ -1,0 +1,129 @@
+//! `config.jsonc`: settings, roles and prices.
+
+mod fields;
+mod node;
+pub mod reference;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{ErrorKind, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use subvisor_protocol::job::{OWN_BINARY, Price};
+use subvisor_protocol::limits::Limits;
+use subvisor_protocol::text::{quote, suggest_or_list};
+use subvisor_protocol::units::show_size;
+use subvisor_protocol::{Code, Permissions, Result, Runner};
+
+use crate::core::Settings;
+
+const MAX_BYTES: u64 = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Config {
+    pub settings: Settings,
+    pub default_agent: Option<String>,
+    pub roles: BTreeMap<String, Role>,
+    pub prices: BTreeMap<String, Price>,
+    /// The line of each value that the file sets, by its dotted path.
+    pub lines: BTreeMap<String, usize>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Role {
+    pub description: Option<String>,
+    /// Set in every role of a [`Config`].
+    pub runner: Option<Runner>,
+    pub command: Vec<String>,
+    pub args: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    pub model: Option<String>,
+    pub instructions: Option<String>,
+    pub permissions: Option<Permissions>,
+    pub fallback: Vec<String>,
+    pub limits: Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let scripted = Role {
+            description: Some("Does the steps that its prompt lists, for demos and crash tests".into()),
+            runner: Some(Runner::Events),
+            command: vec![OWN_BINARY.into(), "scripted".into()],
+            ..Role::default()
+        };
+        Self {
+            settings: Settings::default(),
+            default_agent: None,
+            roles: [("scripted".into(), scripted)].into(),
+            prices: BTreeMap::new(),
+            lines: BTreeMap::new(),
+        }
+    }
+}
+
+impl Config {
+    /// A file that is missing sets nothing.
+    pub fn load(path: &Path) -> Result<Self> {
+        let wrong = |what: String| Code::InvalidConfig.because(format!("{}{what}", path.display()));
+        let mut text = String::new();
+        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
+            Ok(length) if length as u64 > MAX_BYTES => {
+                Err(wrong(format!(" is over {}; shorten it", show_size(MAX_BYTES))))
+            }
+            Ok(_) => {
+                fields::parse(text.trim_start_matches('\u{feff}')).map_err(|fault| wrong(format!(" {fault}")))
+            }
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
+            Err(error) if error.kind() == ErrorKind::InvalidData => {
+                Err(wrong(" is not UTF-8; save it as that".into()))
+            }
+            Err(error) => Err(wrong(format!(" cannot be read: {error}"))),
+        }
+    }
+
+    pub fn role(&self, name: &str) -> Result<&Role> {
+        self.roles.get(name).ok_or_else(|| {
+            let known: Vec<_> = self.roles.keys().map(String::as_str).collect();
+            Code::UnknownRole.because(format!("no role {}; {}", quote(name), suggest_or_list(name, &known)))
+        })
+    }
+}
+
+/// The file, read again whenever it has changed.
+pub struct ConfigFile {
+    path: PathBuf,
+    stamp: Option<Stamp>,
+    pub current: Result<Arc<Config>>,
+}
+
+#[derive(PartialEq)]
+struct Stamp(Option<(u64, u64, i64, i64)>);
+
+impl ConfigFile {
+    pub fn new(path: &Path) -> Self {
+        Self { path: path.into(), stamp: None, current: Ok(Arc::default()) }
+    }
+
+    /// The settings, if they may have changed. While the file is wrong the last good ones hold.
+    pub fn refresh(&mut self) -> Option<Settings> {
+        let file = self.path.metadata().ok();
+        let stamp =
+            Stamp(file.as_ref().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())));
+        if self.stamp.as_ref() == Some(&stamp) {
+            return None;
+        }
+        // File times are coarse, so a second edit in the same instant would look like none.
+        let is_settled =
+            file.and_then(|file| file.modified().ok()?.elapsed().ok()).is_none_or(|age| age.as_millis() > 50);
+        self.stamp = is_settled.then_some(stamp);
+        let loaded = Config::load(&self.path).map(Arc::new);
+        if let Some(error) = loaded.as_ref().err().filter(|_| loaded != self.current) {
+            tracing::warn!("new tasks are refused: {error}");
+        }
+        self.current = loaded;
+        self.current.as_ref().ok().map(|config| config.settings.clone())
+    }
+}

@@ -1,0 +1,239 @@
+//! How a run ends: stopping it, trying it again, and the one function that makes it terminal.
+
+use std::time::Duration;
+
+use subvisor_protocol::job::{Ending, Tally, Verdict};
+use subvisor_protocol::limits::Key;
+use subvisor_protocol::{Code, EventKind, Reason, SessionName, Status, Task, TaskId};
+
+use super::storing::Then;
+use super::task::{End, Stop};
+use super::time::Timer;
+use super::{Core, Entry, State};
+
+const LONGEST_BACK_OFF: Duration = Duration::from_secs(600);
+
+impl Core {
+    /// Accepts a stop, and says whether this is the one that decides the run's end. A later stop
+    /// can only shorten the grace.
+    pub(super) fn stop(&mut self, id: TaskId, verdict: &Verdict, grace: Option<Duration>) -> bool {
+        let Some(entry) = self.tasks.get_mut(&id).map(|task| &mut task.entry) else { return false };
+        let (now, own_grace) = (self.now.tick, grace.unwrap_or(entry.plan.limits.grace()));
+        let is_first = match &mut entry.state {
+            State::Ended => return false,
+            State::Pending { earlier, .. } => {
+                let ending = Ending {
+                    result: std::mem::take(earlier),
+                    log_bytes: entry.plan.log_bytes,
+                    ..Ending::default()
+                };
+                self.close(id, Some(verdict.clone()), ending);
+                return true;
+            }
+            State::Closing { stop, .. } => stop.is_none() && stop.replace(verdict.clone()).is_none(),
+            State::Held(attempt) => match &mut attempt.stop {
+                Some(stop) if grace.is_some() && now + own_grace < stop.at + stop.grace => {
+                    (stop.at, stop.grace) = (now, own_grace);
+                    false
+                }
+                Some(_) => return false,
+                none => none.replace(Stop { verdict: verdict.clone(), at: now, grace: own_grace }).is_none(),
+            },
+        };
+        if is_first {
+            let Verdict { reason, message } = verdict.clone();
+            let record = &mut entry.record;
+            (record.status, record.reason, record.message) =
+                (Status::Stopping, Some(reason), Some(message.clone()));
+            self.journal.event(self.now.wall, record.run_id(), EventKind::Stopping { reason, message });
+        }
+        // The order goes out now; it does not wait for this to be stored.
+        self.send_orders(id);
+        self.journal.task(id);
+        self.rearm(id);
+        self.end_nested(id, grace);
+        is_first
+    }
+
+    pub(super) fn stop_where(&mut self, chosen: impl Fn(&Entry) -> bool, verdict: &Verdict) {
+        let ids: Vec<_> =
+            self.tasks.iter().filter(|(_, task)| chosen(&task.entry)).map(|(id, _)| *id).collect();
+        for id in ids {
+            self.stop(id, verdict, None);
+        }
+    }
+
+    /// Stops the tasks that were started from inside this one.
+    pub(super) fn end_nested(&mut self, id: TaskId, grace: Option<Duration>) {
+        for child in self.nested(id) {
+            self.stop(child, &Reason::TurnEnded.because(format!("Its parent task {id} ended.")), grace);
+        }
+    }
+
+    fn nested(&self, id: TaskId) -> Vec<TaskId> {
+        if self.tasks.get(&id).is_none_or(|task| task.entry.plan.descendants == 0) {
+            return Vec::new();
+        }
+        self.sessions
+            .get(&SessionName::of_task(id))
+            .into_iter()
+            .flat_map(|own| &own.unfinished)
+            .copied()
+            .collect()
+    }
+
+    /// An attempt's tree is empty. The run ends, or is queued for another.
+    pub(super) fn after_attempt(
+        &mut self,
+        id: TaskId,
+        stop: Option<Verdict>,
+        mut ending: Ending,
+        tally: Tally,
+    ) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let spent = tally.usage.minus(task.entry.record.usage);
+        task.entry.set_tally(tally);
+        task.entry.plan.log_bytes = task.entry.plan.log_bytes.max(ending.log_bytes);
+        for (_, conn, _) in std::mem::take(&mut task.messages) {
+            self.refuse(conn, Code::InvalidInput.because(format!("{id} ended before it got the message")));
+        }
+        let chain = self.chain(id);
+        if stop.is_some() || !self.try_again(id, &mut ending) {
+            self.close(id, stop, ending);
+        }
+        // After the run has ended: what it spent last may stop its parents, but cannot undo its answer.
+        self.charge(chain, spent);
+    }
+
+    /// Queues the run again if its failure allows that, and else says in the failure why not.
+    fn try_again(&mut self, id: TaskId, ending: &mut Ending) -> bool {
+        let Some(entry) = self.tasks.get(&id).map(|task| &task.entry) else { return false };
+        let (plan, record) = (&entry.plan, &entry.record);
+        if ending.untouched {
+            let can_start = plan.spool.is_some() && !plan.needs_streams;
+            ending.failure.get_or_insert_with(|| {
+                Reason::SupervisorLost.because("The supervisor died before it could start the task.")
+            });
+            return can_start && self.requeue(id, ending, |_| {});
+        }
+        let Some(failure) = ending.failure.as_mut().filter(|failure| failure.reason == Reason::RateLimited)
+        else {
+            return false;
+        };
+        // Starting afresh would do again what the tools have done.
+        let has_acted = record.tool_calls > Some(0);
+        let falls_back = !has_acted && plan.candidate + 1 < plan.candidates.len();
+        if !falls_back
+            && (u64::from(plan.retries) >= plan.limits.cap(Key::MaxRetries)
+                || has_acted && plan.checkpoint.is_none())
+        {
+            let why = match has_acted && plan.checkpoint.is_none() {
+                true => "it had called tools and left no checkpoint, so it was not tried again".into(),
+                false => {
+                    format!("that was attempt {}, and {}", record.attempt, plan.limits.cite(Key::MaxRetries))
+                }
+            };
+            failure.message = format!("{}; {why}.", failure.message.trim_end_matches('.'));
+            return false;
+        }
+        let first_delay = plan.limits.duration(Key::RetryDelay).unwrap_or_default();
+        let delay = first_delay
+            .saturating_mul(2u32.saturating_pow(plan.retries))
+            .min(LONGEST_BACK_OFF.max(first_delay));
+        let (until, pool, run) = (self.now.tick + delay, plan.pool(), record.run_id());
+        let role =
+            plan.candidates.get(plan.candidate + usize::from(falls_back)).and_then(|next| next.role.clone());
+        let delay_ms = if falls_back { 0 } else { delay.as_millis() as u64 };
+        self.journal.event(
+            self.now.wall,
+            run,
+            EventKind::Retrying { role, delay_ms, message: failure.message.clone() },
+        );
+        self.pause(pool, until);
+        self.requeue(id, ending, |entry| {
+            entry.record.attempt += 1;
+            if falls_back {
+                entry.plan.candidate += 1;
+                entry.plan.checkpoint = None;
+                let next = entry.candidate().cloned().map(|next| (next.role, next.model));
+                (entry.record.role, entry.record.model) = next.unwrap_or_default();
+            } else if let State::Pending { not_before, .. } = &mut entry.state {
+                entry.plan.retries += 1;
+                *not_before = Some(until);
+            }
+        })
+    }
+
+    fn requeue(&mut self, id: TaskId, ending: &mut Ending, prepare: impl FnOnce(&mut Entry)) -> bool {
+        self.vacate(id);
+        let Some(entry) = self.tasks.get_mut(&id).map(|task| &mut task.entry) else { return false };
+        entry.state = State::Pending {
+            since: self.now.tick,
+            not_before: None,
+            earlier: std::mem::take(&mut ending.result),
+        };
+        (entry.record.status, entry.record.pid, entry.record.worker_pid) = (Status::Pending, None, None);
+        prepare(entry);
+        self.journal.task(id);
+        self.enqueue(id);
+        self.end_nested(id, None);
+        true
+    }
+
+    /// Nothing of the run's own is alive any more.
+    pub(super) fn close(&mut self, id: TaskId, stop: Option<Verdict>, ending: Ending) {
+        if self.tasks.get(&id).is_some_and(|task| matches!(task.entry.state, State::Pending { .. })) {
+            self.vacate(id);
+        }
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        task.entry.state = State::Closing { stop, ending: ending.into() };
+        self.journal.task(id);
+        self.timers.set(Timer::Task(id), None);
+        self.end_nested(id, None);
+        self.finish(id);
+    }
+
+    /// Makes a closing run terminal and frees its slot, once its nested tasks have ended.
+    pub(super) fn finish(&mut self, id: TaskId) {
+        let is_closing =
+            self.tasks.get(&id).is_some_and(|task| matches!(task.entry.state, State::Closing { .. }));
+        if !is_closing || !self.nested(id).is_empty() {
+            return;
+        }
+        self.vacate(id);
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let State::Closing { stop, ending } = std::mem::replace(&mut task.entry.state, State::Ended) else {
+            return;
+        };
+        let mut record = task.entry.record.clone();
+        let verdict = stop.or(ending.failure);
+        record.status = verdict.as_ref().map_or(Status::Completed, |verdict| verdict.reason.status());
+        (record.reason, record.message) = verdict.map(|verdict| (verdict.reason, verdict.message)).unzip();
+        record.exit_code = ending.exit_code;
+        record.signal = ending.signal;
+        record.stopped_by = ending.stopped_by;
+        record.leftovers = ending.leftovers;
+        record.survivors = ending.survivors;
+        let waited_for_nested = task.entry.plan.descendants > 0;
+        record.ended_at = ending.ended_at.filter(|_| !waited_for_nested).or(Some(self.now.wall));
+
+        let (run, session, parent) = (record.run_id(), record.session.clone(), record.parent);
+        self.journal.event(
+            self.now.wall,
+            run,
+            EventKind::Ended { status: record.status, reason: record.reason },
+        );
+        self.journal.task(id);
+        self.journal.then(Then::Announce(run));
+        task.end = Some(End { task: Task { record, result: Some(ending.result) }, announced: false }.into());
+        task.streams.clear();
+        let (spool, batch) = (task.entry.plan.spool.take(), task.entry.batch());
+        spool.into_iter().for_each(|place| self.release_spool(place.file));
+        batch.into_iter().for_each(|call| self.leave_batch(call));
+        self.leave_session(&session, id);
+        if let Some(own) = Some(SessionName::of_task(id)).filter(|own| self.sessions.contains_key(own)) {
+            self.forget_session(&own);
+        }
+        parent.into_iter().for_each(|parent| self.finish(parent));
+    }
+}

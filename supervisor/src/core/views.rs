@@ -1,0 +1,113 @@
+//! Questions that change nothing.
+
+use subvisor_protocol::job::WorkerId;
+use subvisor_protocol::limits::{Key, Limits};
+use subvisor_protocol::messages::{SupervisorStatus, Target};
+use subvisor_protocol::os::{ProcessId, Tag};
+use subvisor_protocol::{Code, Error, Permissions, Record, SessionName, Status, TaskId};
+
+use super::task::Live;
+use super::{Caller, Core, Row};
+
+/// What a new task inherits from the task that it is nested in.
+#[derive(Clone, Debug, Default)]
+pub struct Context {
+    pub limits: Option<Limits>,
+    pub permissions: Option<Permissions>,
+    /// What a task or batch above it has a budget for.
+    pub caps: Vec<Key>,
+}
+
+/// A run in memory, as callers may see it.
+pub struct Glance {
+    pub row: Row,
+    pub worker: Option<WorkerId>,
+    pub program: Option<ProcessId>,
+}
+
+impl Core {
+    pub(super) fn in_memory(&self, target: Target) -> Option<&Live> {
+        self.tasks.get(&target.task).filter(|task| target.run.is_none_or(|run| run == task.entry.record.run))
+    }
+
+    pub fn has_tasks(&self) -> bool {
+        !self.tasks.is_empty()
+    }
+
+    /// The task that a process runs in, by its ancestors or, where the worker is dead, by its tag.
+    pub fn task_around(&self, ancestors: &[ProcessId], tag: Option<Tag>) -> Option<TaskId> {
+        ancestors
+            .iter()
+            .find_map(|&ancestor| self.staff.task_of(ancestor))
+            .or_else(|| self.staff.task_tagged(tag?))
+    }
+
+    /// Where the next run of a task of `earlier` goes: its own session, for as long as that lasts.
+    pub fn session_to_continue(&self, caller: &Caller, earlier: &SessionName) -> SessionName {
+        if self.is_open(earlier) { earlier.clone() } else { caller.own_session() }
+    }
+
+    pub fn context(&self, session: &SessionName) -> Context {
+        let above = || self.lineage(session.task());
+        let batch_is_capped = |entry: &super::Entry| {
+            entry.batch().and_then(|call| self.batches.get(&call)?.state.max_cost).is_some()
+        };
+        let is_capped = |key: &Key| {
+            above().any(|entry| {
+                entry.plan.limits.get(*key).is_some() || *key == Key::MaxCostUsd && batch_is_capped(entry)
+            })
+        };
+        Context {
+            limits: above().next().map(|parent| parent.plan.limits.clone()),
+            permissions: above().filter_map(|entry| entry.plan.permissions).min(),
+            caps: [Key::MaxCostUsd, Key::MaxTokens].into_iter().filter(is_capped).collect(),
+        }
+    }
+
+    pub fn glance(&self, target: Target) -> Option<Glance> {
+        let task = self.in_memory(target)?;
+        let (visible, attempt) = (task.visible(), task.entry.attempt());
+        let row = Row {
+            entry: super::Entry { record: visible.record, ..task.entry.clone() },
+            result: visible.result,
+        };
+        Some(Glance {
+            row,
+            worker: attempt.map(|held| held.worker),
+            program: attempt.and_then(|held| held.program),
+        })
+    }
+
+    /// The records in memory after `after` that the caller sees, by id.
+    pub fn records<'a>(
+        &'a self,
+        caller: &'a Caller,
+        after: Option<TaskId>,
+    ) -> impl Iterator<Item = &'a Record> {
+        let later = self.tasks.range(after.map_or(TaskId(0), TaskId::next)..);
+        later.map(|(_, task)| task.visible_record()).filter(|record| caller.sees(&record.session))
+    }
+
+    /// For a run that is neither in memory nor in the store.
+    pub fn not_found(&self, target: Target) -> Error {
+        let id = target.task;
+        if !(self.first_id..self.next_id).contains(&id) {
+            return Error::unknown_task(id);
+        }
+        let limits = &self.settings.limits;
+        let (age, size) = (limits.cite(Key::Retention), limits.cite(Key::MaxStoreBytes));
+        Code::Expired.because(format!("{id} is no longer stored; {age} and {size}"))
+    }
+
+    pub(super) fn status(&self, caller: &Caller) -> SupervisorStatus {
+        let count = |wanted: &[Status]| {
+            self.records(caller, None).filter(|record| wanted.contains(&record.status)).count() as u64
+        };
+        SupervisorStatus {
+            pid: self.lifecycle.pid,
+            version: env!("CARGO_PKG_VERSION").into(),
+            pending: count(&[Status::Pending]),
+            running: count(&[Status::Running, Status::Stopping]),
+        }
+    }
+}

@@ -1,0 +1,243 @@
+//! The driver: the one task that owns the core, feeds it, and carries out its effects.
+
+mod hiring;
+mod inbox;
+mod links;
+mod undertaker;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use subvisor_protocol::job::WorkerId;
+use subvisor_protocol::units::Timestamp;
+use subvisor_protocol::{Code, Home, Result, os};
+use subvisor_worker::crash_point;
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::config::ConfigFile;
+use crate::core::{Answer, Changes, Clock, ConnId, Core, Effect, Input, Now};
+use crate::store::{Store, StoreHandle};
+use hiring::Nursery;
+pub use inbox::Handle;
+use inbox::Message;
+pub use links::serve_worker;
+use undertaker::Undertaker;
+
+/// Inputs that share one round of effects. More would make the first of them wait.
+const ROUND: usize = 256;
+
+/// Why the driver has stopped.
+pub enum Departure {
+    Exit,
+    /// To go on as this binary, once the one who asked has been told.
+    Restart(std::path::PathBuf, Box<subvisor_protocol::wire::Wire>),
+}
+
+pub struct Driver {
+    core: Core,
+    clock: Clock,
+    config: ConfigFile,
+    handle: Handle,
+    inbox: mpsc::UnboundedReceiver<Message>,
+    answers: HashMap<ConnId, oneshot::Sender<Answer>>,
+    links: HashMap<WorkerId, links::Orders>,
+    nursery: Arc<Nursery>,
+    undertaker: Undertaker,
+    latest_event: Arc<watch::Sender<u64>>,
+}
+
+impl Driver {
+    pub fn start(home: &Home, leaves_when_idle: bool) -> Result<(Self, Handle)> {
+        let no_thread = |error| Code::Unavailable.because(format!("cannot start a thread: {error}"));
+        let (store, stored, left_out) = Store::open(home)?;
+        tracing::info!(unfinished = stored.unfinished.len(), rebooted = stored.rebooted, "store opened");
+        let mut config = ConfigFile::new(home.config());
+        // Pruning by the defaults, where the file that raises them is merely mistyped, would lose history.
+        let settings = config.refresh().unwrap_or_else(crate::core::Settings::keeping_all);
+        let mut clock = Clock::new(os::monotonic(), left_out);
+        let core = Core::recover(stored, settings, os::own_pid(), leaves_when_idle, now(&mut clock));
+
+        let (post, inbox) = mpsc::unbounded_channel();
+        let (latest_event, events) = watch::channel(0);
+        let handle = Handle {
+            home: home.clone().into(),
+            store: StoreHandle::spawn(store).map_err(no_thread)?,
+            events,
+            post,
+        };
+        let driver = Self {
+            core,
+            clock,
+            config,
+            inbox,
+            answers: HashMap::new(),
+            links: HashMap::new(),
+            nursery: Nursery::new(home).into(),
+            undertaker: Undertaker::spawn(handle.clone()).map_err(no_thread)?,
+            latest_event: latest_event.into(),
+            handle: handle.clone(),
+        };
+        Ok((driver, handle))
+    }
+
+    pub async fn run(mut self) -> Departure {
+        let mut messages = Vec::new();
+        let departure = 'life: loop {
+            if self.carry_out_effects().await {
+                break Departure::Exit;
+            }
+            match self.clock.plan_sleep(self.core.deadline(), self.core.has_tasks()) {
+                None => drop(self.inbox.recv_many(&mut messages, ROUND).await),
+                Some(Duration::ZERO) => {
+                    messages.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()).take(ROUND))
+                }
+                Some(sleep) => {
+                    drop(tokio::time::timeout(sleep, self.inbox.recv_many(&mut messages, ROUND)).await)
+                }
+            }
+            let now = self.now();
+            let is_quiet = messages.is_empty();
+            for message in messages.drain(..) {
+                if let Some(departure) = self.receive(message, now) {
+                    break 'life departure;
+                }
+            }
+            if is_quiet {
+                self.refresh_config(now);
+            }
+            // Last, so that nobody is judged silent whose heartbeat was waiting in the inbox.
+            self.core.handle(Input::Tick, now);
+        };
+        self.handle.store.close().await;
+        if let Departure::Exit = departure {
+            self.links.clear();
+            self.nursery.close().await;
+        }
+        departure
+    }
+
+    fn now(&mut self) -> Now {
+        let before = self.clock.left_out();
+        let now = now(&mut self.clock);
+        let left_out = self.clock.left_out();
+        if left_out != before {
+            tracing::info!(gap = ?(left_out - before), "stood still; no clock counts that time");
+            self.handle.store.post(move |store| drop(store.remember_standstill(left_out)));
+        }
+        now
+    }
+
+    fn refresh_config(&mut self, now: Now) {
+        if let Some(settings) = self.config.refresh() {
+            self.core.handle(Input::Configured(settings), now);
+        }
+    }
+
+    fn receive(&mut self, message: Message, now: Now) -> Option<Departure> {
+        match message {
+            Message::Input(input) => {
+                if let Input::HungUp(conn) = &input {
+                    self.answers.remove(conn);
+                }
+                self.core.handle(input, now);
+            }
+            Message::Ask(caller, ask, answer) => {
+                self.answers.insert(caller.conn, answer);
+                self.core.handle(Input::Ask(caller, ask), now);
+            }
+            Message::Inspect(look) => look(&self.core),
+            Message::Config(answer) => {
+                self.refresh_config(now);
+                let _ = answer.send(self.config.current.clone());
+            }
+            Message::Linked(worker, orders) => drop(self.links.insert(worker, orders)),
+            // The worker may be back on a new link already.
+            Message::Unlinked(worker)
+                if self.links.get(&worker).is_some_and(|orders| !orders.is_closed()) => {}
+            Message::Unlinked(worker) | Message::Disconnect(worker) => {
+                self.links.remove(&worker);
+                self.core.handle(Input::Unlinked(worker), now);
+            }
+            Message::Depart(departure) => return Some(departure),
+        }
+        None
+    }
+
+    /// True when it is time to exit.
+    async fn carry_out_effects(&mut self) -> bool {
+        let mut gave_orders = false;
+        for effect in self.core.effects() {
+            let handle = &self.handle;
+            match effect {
+                Effect::Answer(conn, answer) => {
+                    drop(self.answers.remove(&conn).map(|waiting| waiting.send(answer)))
+                }
+                Effect::Hire => drop(tokio::spawn(self.nursery.clone().hire(handle.clone()))),
+                Effect::Order(worker, order, fds) => {
+                    gave_orders = true;
+                    let _ = self.links.get(&worker).map(|orders| orders.send((order, fds)));
+                }
+                Effect::Watch(process) => {
+                    let handle = handle.clone();
+                    tokio::spawn(async move {
+                        process.exited().await;
+                        handle.input(Input::Exited(process));
+                    });
+                }
+                Effect::Bury(grave) => self.undertaker.bury(grave),
+                Effect::Commit(changes) => {
+                    // Lets the links write first: the store must not name a worker that was never sent its job.
+                    if std::mem::take(&mut gave_orders) {
+                        tokio::task::yield_now().await;
+                    }
+                    self.commit(changes);
+                }
+                Effect::Recall(conn, query) => {
+                    handle.on_store(move |store| Input::Recalled(conn, store.recall(&query)))
+                }
+                Effect::Prune(order) => handle.on_store(move |store| {
+                    Input::Pruned(
+                        store
+                            .prune(&order)
+                            .inspect_err(|error| tracing::warn!("cannot prune: {error}"))
+                            .unwrap_or_default(),
+                    )
+                }),
+                Effect::Exit => return true,
+            }
+        }
+        false
+    }
+
+    fn commit(&self, changes: Box<Changes>) {
+        let latest_event = self.latest_event.clone();
+        self.handle.on_store(move |store| {
+            let (starts, ends) = (
+                changes.rows.iter().any(|row| row.result.is_none()),
+                changes.rows.iter().any(|row| row.result.is_some()),
+            );
+            crash_point!("before-storing-start" if starts);
+            crash_point!("before-storing-end" if ends);
+            crash_point!("before-storing-delivery" if !changes.delivered.is_empty());
+            let outcome = store.commit(&changes);
+            crash_point!("after-storing-start" if starts);
+            crash_point!("after-storing-end" if ends);
+            crash_point!("after-storing-delivery" if !changes.delivered.is_empty());
+            match &outcome {
+                Ok(latest) => {
+                    _ = latest_event.send_if_modified(|known| std::mem::replace(known, *latest) != *latest)
+                }
+                Err(error) => tracing::error!("{error}"),
+            }
+            for (_, run, kind) in &changes.events {
+                tracing::debug!(task = %run.task, run = run.run, "{kind}");
+            }
+            Input::Committed(outcome.map(drop))
+        });
+    }
+}
+
+fn now(clock: &mut Clock) -> Now {
+    Now { tick: clock.read(os::monotonic()), wall: Timestamp::now() }
+}

@@ -1,0 +1,135 @@
+//! The socket: who may connect, and what each connection is allowed to cost.
+
+mod conversation;
+mod faults;
+mod processes;
+mod reads;
+mod submit;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use nix::sys::resource::{Resource, getrlimit};
+use subvisor_protocol::greeting::Intent;
+use subvisor_protocol::job::Notice;
+use subvisor_protocol::messages::Reply;
+use subvisor_protocol::os::{self, ProcessId, Tag, socket};
+use subvisor_protocol::wire::{Broken, Wire};
+use subvisor_protocol::{Code, TaskId};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::Semaphore;
+
+use crate::core::{ConnId, Input};
+use crate::driver::{self, Handle};
+use conversation::Conversation;
+
+const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_CLIENTS: u64 = 4096;
+/// For the large frames of all clients together.
+const RECEIVING_BYTES: usize = 256 << 20;
+
+/// What all clients share, so that none can use up what tasks need.
+struct Allowance {
+    clients: Semaphore,
+    receiving: Semaphore,
+}
+
+/// The process at the other end.
+struct Peer {
+    /// The peer itself comes first. Empty for one in an outer pid namespace.
+    ancestors: Vec<ProcessId>,
+    tag: Option<Tag>,
+}
+
+impl Peer {
+    /// The task that it runs in.
+    async fn task(self: &Arc<Self>, handle: &Handle) -> Option<TaskId> {
+        let peer = self.clone();
+        handle.inspect(move |core| core.task_around(&peer.ancestors, peer.tag)).await
+    }
+}
+
+pub async fn accept(listener: UnixListener, handle: Handle) {
+    // A client can take four descriptors, and half of them are kept for workers.
+    let clients =
+        getrlimit(Resource::RLIMIT_NOFILE).map_or(MAX_CLIENTS, |(soft, _)| (soft / 4).min(MAX_CLIENTS));
+    let allowance = Arc::new(Allowance {
+        clients: Semaphore::new(clients as usize),
+        receiving: Semaphore::new(RECEIVING_BYTES),
+    });
+    for conn in (0..).map(ConnId) {
+        match listener.accept().await {
+            Ok((stream, _)) => {
+                let (handle, allowance) = (handle.clone(), allowance.clone());
+                tokio::spawn(async move {
+                    if let Err(Broken::Protocol(error)) = welcome(stream, conn, handle, &allowance).await {
+                        tracing::warn!(%error, "dropped a connection");
+                    }
+                });
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+        }
+    }
+}
+
+async fn welcome(
+    stream: UnixStream,
+    conn: ConnId,
+    handle: Handle,
+    allowance: &Allowance,
+) -> Result<(), Broken> {
+    let pid = socket::same_user_peer(&stream).map_err(|error| Code::NotPermitted.because(error))?;
+    let mut wire = Wire::from(stream);
+    let greeting = promptly(wire.greeting()).await?;
+    let peer = Arc::new(Peer {
+        ancestors: os::ancestors(pid).collect(),
+        tag: Some(pid).filter(|&pid| pid > 0).and_then(Tag::of),
+    });
+    // One that is dead already cannot be told from a nested caller, and nobody awaits its answer.
+    if pid > 0 && peer.ancestors.is_empty() {
+        return Ok(());
+    }
+    if greeting.intent == Intent::Shutdown {
+        let is_nested = peer.task(&handle).await.is_some();
+        wire.send_bytes(&if is_nested { Intent::Refused } else { Intent::Welcome }.greeting(), &[]).await?;
+        if !is_nested {
+            handle.input(Input::Shutdown);
+            // The connection closes when this process ends, which is the answer.
+            let _ = wire.fill().await;
+        }
+        return Ok(());
+    }
+    wire.send_bytes(&Intent::Welcome.greeting(), &[]).await?;
+    greeting.check_version().map_err(|_| {
+        Code::VersionMismatch.because(format!("pid {pid} speaks version {}", greeting.version))
+    })?;
+    match (greeting.intent, allowance.clients.try_acquire()) {
+        (Intent::Worker, permit) => {
+            drop(permit);
+            if let Notice::Hello(worker, holding) = promptly(wire.receive()).await?
+                && peer.ancestors.first() == Some(&worker.process)
+            {
+                driver::serve_worker(handle, wire, worker, Input::Rejoined(worker, holding)).await;
+            }
+            Ok(())
+        }
+        (Intent::Client, Ok(_permit)) => {
+            Conversation { conn, peer, handle }.hold(wire, &allowance.receiving).await
+        }
+        (Intent::Client, Err(_)) => {
+            wire.send(
+                &Reply::Refused(Code::Busy.because("the supervisor has too many clients; try again later")),
+                &[],
+            )
+            .await
+        }
+        (Intent::Shutdown | Intent::Welcome | Intent::Refused, _) => Ok(()),
+    }
+}
+
+async fn promptly<T>(step: impl Future<Output = Result<T, Broken>>) -> Result<T, Broken> {
+    tokio::time::timeout(GREETING_PATIENCE, step).await.unwrap_or(Err(Broken::Closed))
+}

@@ -1,0 +1,118 @@
+//! Planning a submission, spooling it where it cannot start at once, and handing it to the core.
+
+use std::os::fd::OwnedFd;
+
+use subvisor_protocol::job::{Launch, Source, SpoolId, Spooled};
+use subvisor_protocol::limits::Key;
+use subvisor_protocol::messages::{Reply, Submission};
+use subvisor_protocol::{Code, Home, Result, Work, World, os};
+use subvisor_worker::{crash_point, spool};
+
+use super::reads::{blocking, find};
+use crate::core::{Admission, Answer, Ask, Caller};
+use crate::driver::Handle;
+use crate::planning::{Planned, Planner};
+
+pub async fn submit(
+    handle: &Handle,
+    caller: Caller,
+    submission: Submission,
+    streams: Vec<OwnedFd>,
+) -> Result<Reply> {
+    crash_point!("after-accepting");
+    let Submission { world, tasks, foreground, batch } = submission;
+    let config = handle.config().await?;
+    let is_lone_command = matches!(&tasks[..], [only] if matches!(only.work, Work::Command { .. }));
+    let continued = tasks
+        .iter()
+        .find_map(|spec| if let Work::Continue { task, .. } = spec.work { Some(task) } else { None });
+    if (continued.is_some() && tasks.len() > 1) || !(streams.is_empty() || is_lone_command && foreground) {
+        return Err(Code::InvalidInput
+            .because("a continuation, or a foreground command with streams, must come alone"));
+    }
+    if batch.as_ref().is_some_and(|batch| batch.jobs == Some(0)) {
+        return Err(Code::InvalidInput.because("a batch needs 1 job or more"));
+    }
+    let earlier = match continued {
+        Some(task) => Some(find(handle, &caller, task.into()).await?.row.entry),
+        None => None,
+    };
+    let (asker, earlier_session) =
+        (caller.clone(), earlier.as_ref().map(|earlier| earlier.record.session.clone()));
+    let (session, mut context) = handle
+        .inspect(move |core| {
+            let session = earlier_session
+                .map_or_else(|| asker.own_session(), |earlier| core.session_to_continue(&asker, &earlier));
+            (session.clone(), core.context(&session))
+        })
+        .await;
+    context.caps.extend(batch.as_ref().and_then(|batch| batch.max_cost).map(|_| Key::MaxCostUsd));
+
+    let (home, lines) =
+        (handle.home.clone(), batch.as_ref().map(|batch| batch.lines.clone()).unwrap_or_default());
+    let plan = move || {
+        let planner = Planner { config: &config, world: &world, context: &context };
+        let planned = tasks.into_iter().enumerate().map(|(index, spec)| {
+            planner.plan(spec, earlier.as_ref()).map_err(|error| match lines.get(index) {
+                Some(line) => error.code.because(format!("line {line}: {error}")),
+                None => error,
+            })
+        });
+        planned.collect::<Result<Vec<Planned>>>().map(|planned| (world, planned))
+    };
+    // An agent may be tried again and a batch must wait, so only a lone command can skip the spool.
+    let drafts = if is_lone_command {
+        let (world, mut planned) = plan()?;
+        vec![planned.remove(0).into_draft(|launch| Source::Inline((world, launch).into()))]
+    } else {
+        blocking(move || {
+            let (world, planned) = plan()?;
+            let places = write_spool(&home, &world, planned.iter().map(|each| &each.launch))?;
+            Ok(planned
+                .into_iter()
+                .zip(places)
+                .map(|(each, place)| each.into_draft(|_| Source::Spooled(place)))
+                .collect())
+        })
+        .await?
+    };
+
+    let mut admission = Box::new(Admission { session, drafts, foreground, batch, streams });
+    loop {
+        admission = match handle.ask(caller.clone(), Ask::Admit(admission)).await {
+            Answer::Reply(reply) => return Ok(reply),
+            Answer::SpoolFirst(mut admission) => {
+                let home = handle.home.clone();
+                blocking(move || {
+                    for draft in &mut admission.drafts {
+                        if let Source::Inline(parts) = &draft.source {
+                            draft.source = Source::Spooled(write_spool(&home, &parts.0, [&parts.1])?[0]);
+                        }
+                    }
+                    Ok(admission)
+                })
+                .await?
+            }
+        };
+    }
+}
+
+fn write_spool<'a>(
+    home: &Home,
+    world: &World,
+    launches: impl IntoIterator<Item = &'a Launch>,
+) -> Result<Vec<Spooled>> {
+    let id = SpoolId(os::random());
+    let places = spool::write(home, id, world, launches);
+    crash_point!("after-spooling");
+    if !places.as_ref().is_ok_and(|places| !places.is_empty()) {
+        let _ = std::fs::remove_file(home.spool(id));
+    }
+    places.map_err(|error| {
+        let folder = home.spools();
+        Code::Storage.because(format!(
+            "cannot write in {}: {error}; check that its disk has room and can be written",
+            folder.display()
+        ))
+    })
+}

@@ -1,0 +1,5 @@
+//! Black-box tests of crashes.
+
+#[macro_use]
+#[path = "../harness/mod.rs"]
+mod harness;

@@ -1,0 +1,311 @@
+//! What an agent's events do: its text is stored, its calls and spending are counted and guarded.
+//!
+//! The guards of one run are applied here, not in the supervisor, so they act at the very event
+//! that reaches a limit, and also while no supervisor runs.
+
+mod activity;
+mod calls;
+mod lines;
+mod loops;
+
+use std::time::{Duration, Instant};
+
+use subvisor_protocol::job::{Price, Verdict};
+use subvisor_protocol::limits::{Key, Limits};
+use subvisor_protocol::os::ProcessId;
+use subvisor_protocol::text::{clip, harmless};
+use subvisor_protocol::units::show_size;
+use subvisor_protocol::{Reason, Usage};
+
+use crate::feed::Feed;
+use crate::os::Change;
+use crate::outcome;
+use crate::output::Output;
+use crate::reporter::{Reporter, Urgency};
+use crate::runner::{Adapter, Cancel, Event};
+use activity::Activity;
+use calls::Calls;
+use lines::{Line, Lines, MAX_LINE_BYTES};
+use loops::Finding;
+
+const MAX_CHECKPOINT_BYTES: usize = 1 << 20;
+const MAX_NAME_BYTES: usize = 100;
+const MAX_DETAIL_BYTES: usize = 500;
+
+/// The parts of a run that an agent's events act on.
+pub struct Surroundings {
+    pub output: Output,
+    pub reporter: Reporter,
+    pub feed: Feed,
+}
+
+impl Surroundings {
+    /// The first verdict stands.
+    pub fn condemn(&mut self, verdict: Verdict) {
+        if self.reporter.state.verdict.is_none() {
+            self.reporter.state.verdict = Some(verdict);
+            self.reporter.mark(Urgency::Immediate);
+        }
+    }
+
+    /// Masked before it is cut, or the cut could leave most of a secret.
+    fn excerpt(&self, text: &str, max: usize) -> String {
+        clip(&self.output.secrets.mask(text), max).into()
+    }
+}
+
+enum Conclusion {
+    Answered,
+    Failed(Verdict),
+}
+
+pub struct Agent {
+    adapter: Option<Box<dyn Adapter>>,
+    lines: Lines,
+    line_number: u64,
+    limits: Limits,
+    price: Option<Price>,
+    /// Of earlier attempts, and of this one as the agent gave it.
+    usage_before: Usage,
+    usage: Usage,
+    calls: Calls,
+    activity: Activity,
+    /// The latest call's input, kept whole until it is reported, as most never are.
+    unreported_call: Option<(String, Option<serde_json::Value>)>,
+    /// A tool call came after the latest text, so the next text is a new passage.
+    passage_ended: bool,
+    at_line_start: bool,
+    sends_heartbeats: bool,
+    conclusion: Option<Conclusion>,
+}
+
+impl Agent {
+    pub fn new(
+        adapter: Option<Box<dyn Adapter>>,
+        price: Option<Price>,
+        limits: &Limits,
+        usage_before: Usage,
+    ) -> Self {
+        Self {
+            adapter,
+            lines: Lines::default(),
+            line_number: 0,
+            limits: limits.clone(),
+            price,
+            usage_before,
+            usage: Usage::default(),
+            calls: Calls::new(limits),
+            activity: Activity::new(limits),
+            unreported_call: None,
+            passage_ended: false,
+            at_line_start: true,
+            sends_heartbeats: false,
+            conclusion: None,
+        }
+    }
+
+    pub fn speaks_in_lines(&self) -> bool {
+        self.adapter.is_some()
+    }
+
+    pub fn has_concluded(&self) -> bool {
+        self.conclusion.is_some()
+    }
+
+    pub fn has_answered(&self) -> bool {
+        matches!(self.conclusion, Some(Conclusion::Answered))
+    }
+
+    /// What the agent said counts, not its exit code.
+    pub fn failure(&self, end: Option<Change>, output: &Output) -> Option<Verdict> {
+        match &self.conclusion {
+            Some(Conclusion::Answered) => None,
+            Some(Conclusion::Failed(verdict)) => Some(verdict.clone()),
+            None if self.speaks_in_lines() => Some(outcome::of_speechless_agent(end)),
+            None => outcome::of_plain_agent(end, !output.out.excerpt.is_empty()),
+        }
+    }
+
+    pub fn cancel(&mut self, grace: Duration) -> Cancel {
+        self.adapter.as_mut().map_or(Cancel::Interrupt, |adapter| adapter.cancel(grace))
+    }
+
+    pub fn tell(&mut self, text: &str, around: &mut Surroundings) {
+        if let Some(bytes) = self.adapter.as_mut().and_then(|adapter| adapter.message(text)) {
+            around.feed.push(bytes);
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.activity.deadline()
+    }
+
+    pub fn advance(&mut self, worker: ProcessId, around: &mut Surroundings) {
+        if self.activity.is_working(self.calls.any_open(), worker, around.reporter.state.program) {
+            around.reporter.progress();
+        }
+    }
+
+    /// Takes the next bytes of stdout.
+    pub fn read(&mut self, bytes: &[u8], around: &mut Surroundings) {
+        let mut lines = std::mem::take(&mut self.lines);
+        lines.push(bytes, |line| self.line(line, around));
+        self.lines = lines;
+        if let Some((name, input)) = self.unreported_call.take() {
+            let input = input.map(|input| around.excerpt(&input.to_string(), MAX_DETAIL_BYTES));
+            let name = Some(around.excerpt(&name, MAX_NAME_BYTES));
+            let tally = &mut around.reporter.state.tally;
+            (tally.last_tool, tally.last_tool_input) = (name, input);
+        }
+    }
+
+    /// The last line counts even with no line break after it.
+    pub fn finish(&mut self, around: &mut Surroundings) {
+        self.read(b"\n", around);
+    }
+
+    fn line(&mut self, line: Line, around: &mut Surroundings) {
+        self.line_number += 1;
+        let number = self.line_number;
+        let bytes = match line {
+            Line::Whole(bytes) => bytes,
+            Line::TooLong(bytes) => {
+                around.output.skipped_bytes += bytes;
+                let (size, max) = (show_size(bytes), show_size(MAX_LINE_BYTES as u64));
+                return around.reporter.warn(format!(
+                    "Line {number} of stdout was dropped: it has {size}, and a line may have {max}."
+                ));
+            }
+        };
+        let text = String::from_utf8_lossy(bytes);
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let Some(adapter) = self.adapter.as_mut().filter(|_| !text.is_empty()) else { return };
+        let mut events = Vec::new();
+        adapter.translate(text, &mut events);
+        for event in events {
+            if let Event::Malformed(why) = &event {
+                around.reporter.warn(format!("Line {number} of stdout was ignored: {why}."));
+            }
+            if let Event::Other | Event::Malformed(_) = event {
+                around.output.err.write(&[bytes, b"\n"].concat());
+            }
+            self.apply(event, around);
+        }
+        around.reporter.state.pulse += u64::from(self.sends_heartbeats);
+        around.reporter.mark(Urgency::Routine);
+    }
+
+    fn apply(&mut self, event: Event, around: &mut Surroundings) {
+        match event {
+            // Money that is spent after the end is still spent.
+            Event::Usage(more) => self.spend(more, around),
+            Event::Checkpoint(resume) if resume.len() > MAX_CHECKPOINT_BYTES => {
+                let max = show_size(MAX_CHECKPOINT_BYTES as u64);
+                around.reporter.warn(format!(
+                    "A checkpoint over {max} was ignored; hand back the name of a file instead."
+                ));
+            }
+            Event::Checkpoint(resume) => {
+                around.reporter.state.tally.checkpoint = Some(around.output.secrets.mask(&resume))
+            }
+            Event::Other | Event::Malformed(_) => {}
+            _ if self.has_concluded() => {}
+            Event::Heartbeat => self.sends_heartbeats = true,
+            Event::Text(text) => self.say(&text, around),
+            Event::ToolCall { id, name, input } => self.call(id.as_deref(), name, input, around),
+            Event::ToolResult { id, output } => {
+                self.calls.close(id.as_deref(), &output);
+                around.reporter.progress();
+            }
+            // It was stopped at an earlier event, so this only adds to its last text.
+            Event::Answer(text) if around.reporter.state.verdict.is_some() => self.say(&text, around),
+            Event::Answer(text) => {
+                around.output.answer.write(text.as_bytes());
+                self.conclude(Conclusion::Answered, around);
+            }
+            Event::Failure { message, retryable } => {
+                let message = around.excerpt(message.trim(), MAX_DETAIL_BYTES);
+                let reason = if retryable { Reason::RateLimited } else { Reason::AgentError };
+                let verdict = reason.because(format!("The agent reported an error: {}", harmless(&message)));
+                self.conclude(Conclusion::Failed(verdict), around);
+            }
+        }
+    }
+
+    fn conclude(&mut self, conclusion: Conclusion, around: &mut Surroundings) {
+        self.conclusion = Some(conclusion);
+        around.reporter.state.concluded = true;
+        around.reporter.progress();
+        // An agent that reads stdin in a loop takes its end as leave to exit.
+        around.feed.close();
+    }
+
+    fn say(&mut self, text: &str, around: &mut Surroundings) {
+        if !text.is_empty() {
+            let out = &mut around.output.out;
+            if std::mem::take(&mut self.passage_ended) && around.reporter.state.verdict.is_none() {
+                out.begin_passage(if self.at_line_start { b"" } else { b"\n" });
+            }
+            out.write(text.as_bytes());
+            self.at_line_start = text.ends_with('\n');
+        }
+        around.reporter.progress();
+    }
+
+    fn call(
+        &mut self,
+        id: Option<&str>,
+        name: String,
+        input: Option<serde_json::Value>,
+        around: &mut Surroundings,
+    ) {
+        around.reporter.progress();
+        self.passage_ended = true;
+        // The count that a guard stopped the run at is the one that the record keeps.
+        if around.reporter.state.verdict.is_some() {
+            return;
+        }
+        let (is_new, finding) = self.calls.open(id, &name, input.as_ref());
+        if is_new || input.is_some() {
+            self.unreported_call = Some((name, input));
+        }
+        let threshold = self.limits.cite(Key::BreakerThreshold);
+        match finding {
+            Some(Finding { looping: true, what }) => {
+                let what = around.excerpt(&what, MAX_DETAIL_BYTES);
+                around.condemn(Reason::ToolLoop.because(format!("The agent {what}; {threshold}.")));
+            }
+            Some(Finding { looping: false, what }) => {
+                let what = around.excerpt(&what, MAX_DETAIL_BYTES);
+                around.reporter.warn(format!("The agent {what}; {threshold}."));
+                if around.feed.waiting() == 0 {
+                    self.tell(
+                        &format!("You have {what}. Try something else, or you will be stopped."),
+                        around,
+                    );
+                }
+            }
+            None => {}
+        }
+        around.reporter.state.tally.tool_calls += u64::from(is_new);
+        let count = around.reporter.state.tally.tool_calls;
+        if count >= self.limits.cap(Key::MaxToolCalls) {
+            let limit = self.limits.cite(Key::MaxToolCalls);
+            around.condemn(
+                Reason::MaxToolCalls.because(format!("The agent made {count} tool calls; {limit}.")),
+            );
+        }
+    }
+
+    fn spend(&mut self, more: Usage, around: &mut Surroundings) {
+        self.usage = self.usage.plus(more);
+        let cost_usd = self.usage.cost_usd.or_else(|| self.price.map(|price| price.of(self.usage)));
+        let total = self.usage_before.plus(Usage { cost_usd, ..self.usage });
+        around.reporter.state.tally.usage = total;
+        around.reporter.progress();
+        around.reporter.mark(Urgency::Spending);
+        if let Some(verdict) = self.limits.overspent(total).filter(|_| !self.has_concluded()) {
+            around.condemn(verdict);
+        }
+    }
+}

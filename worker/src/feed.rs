@@ -1,0 +1,57 @@
+//! A program's stdin, written without ever waiting for the program to read.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+
+#[derive(Default)]
+pub struct Feed {
+    pipe: Option<File>,
+    queue: VecDeque<Vec<u8>>,
+    written: usize,
+    closing: bool,
+}
+
+impl Feed {
+    pub fn new(pipe: Option<File>) -> Self {
+        Self { pipe, ..Self::default() }
+    }
+
+    pub fn push(&mut self, bytes: Vec<u8>) {
+        if self.pipe.is_some() && !self.closing {
+            self.queue.push_back(bytes);
+            self.flush();
+        }
+    }
+
+    /// Closes the pipe once all that is queued is written.
+    pub fn close(&mut self) {
+        self.closing = true;
+        self.flush();
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.queue.len()
+    }
+
+    /// The pipe, while something waits for room in it.
+    pub fn blocked(&self) -> Option<BorrowedFd<'_>> {
+        self.pipe.as_ref().filter(|_| !self.queue.is_empty()).map(File::as_fd)
+    }
+
+    pub fn flush(&mut self) {
+        while let (Some(pipe), Some(front)) = (&mut self.pipe, self.queue.front()) {
+            match pipe.write(&front[self.written..]) {
+                Ok(bytes) if self.written + bytes < front.len() => self.written += bytes,
+                Ok(_) => (self.written, _) = (0, self.queue.pop_front()),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                // A program need not read its input.
+                Err(_) => *self = Self::default(),
+            }
+        }
+        if self.closing {
+            self.pipe = None;
+        }
+    }
+}

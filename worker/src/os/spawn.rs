@@ -1,0 +1,123 @@
+//! Starting a task's program in its caller's world.
+//!
+//! `posix_spawn` cannot set limits or a umask, and `fork` copies page tables, so this is a `vfork`
+//! with its own few steps.
+
+use std::collections::BTreeMap;
+use std::ffi::{CString, c_char};
+use std::os::fd::{AsRawFd, BorrowedFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sched::{CloneFlags, clone};
+use nix::sys::signal::SigSet;
+use subvisor_protocol::Bytes;
+use subvisor_protocol::os::Inheritance;
+
+/// What `execvp` searches where no `PATH` is set.
+const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
+const STACK_BYTES: usize = 64 << 10;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Setup,
+    Folder,
+    Program,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct SpawnError {
+    pub stage: Stage,
+    pub cause: Errno,
+}
+
+/// The pid of the new process, which leads its own group, so that its `kill 0` spares the worker.
+/// A stream that is `None` stays the worker's, which is `/dev/null`.
+pub fn spawn(
+    argv: &[Bytes],
+    env: &BTreeMap<&Bytes, &Bytes>,
+    cwd: &Bytes,
+    inheritance: &Inheritance,
+    streams: [Option<BorrowedFd>; 3],
+) -> Result<i32, SpawnError> {
+    let at = |stage| move |cause| SpawnError { stage, cause };
+    let text = |bytes: Vec<u8>| CString::new(bytes).map_err(|_| at(Stage::Setup)(Errno::EINVAL));
+    let texts = |all: Vec<Vec<u8>>| all.into_iter().map(text).collect::<Result<Vec<_>, _>>();
+    let program = argv.first().map_or(&[][..], |program| &program.0);
+    let search = env.get(&Bytes::from("PATH")).map_or(DEFAULT_PATH, |path| &path.0);
+    let candidates = texts(candidates(program, search))?;
+    let argv = texts(argv.iter().map(|word| word.0.clone()).collect())?;
+    let env = texts(env.iter().map(|(name, value)| [&name.0[..], b"=", &value.0].concat()).collect())?;
+    let cwd = text(cwd.0.clone())?;
+    let (argv, env) = (pointers(&argv), pointers(&env));
+
+    // Until the exec this shares the worker's memory, so it must not allocate or unwind.
+    let become_program = || -> Result<std::convert::Infallible, SpawnError> {
+        for (target, stream) in (0..).zip(streams) {
+            if let Some(stream) = stream {
+                // SAFETY: the child has its own descriptor table.
+                Errno::result(unsafe { libc::dup2(stream.as_raw_fd(), target) }).map_err(at(Stage::Setup))?;
+            }
+        }
+        nix::unistd::chdir(cwd.as_c_str()).map_err(at(Stage::Folder))?;
+        inheritance.apply();
+        // SAFETY: neither call takes a pointer that could be followed.
+        unsafe {
+            libc::setpgid(0, 0);
+            for signal in super::daemon::IGNORED {
+                libc::signal(signal, libc::SIG_DFL);
+            }
+        }
+        SigSet::empty().thread_set_mask().map_err(at(Stage::Setup))?;
+        let mut cause = Errno::ENOENT;
+        for candidate in &candidates {
+            // SAFETY: both lists end in a null pointer, and their strings outlive the call.
+            unsafe { libc::execve(candidate.as_ptr(), argv.as_ptr(), env.as_ptr()) };
+            match Errno::last() {
+                Errno::ENOENT | Errno::ENOTDIR => {}
+                Errno::EACCES => cause = Errno::EACCES,
+                other => return Err(at(Stage::Program)(other)),
+            }
+        }
+        Err(at(Stage::Program)(cause))
+    };
+    let mut failure = None;
+    let child = Box::new(|| {
+        failure = become_program().err();
+        127
+    });
+    let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
+    // Untouched memory costs nothing, so the stack is not zeroed.
+    let mut stack = Vec::<u8>::with_capacity(STACK_BYTES);
+    // SAFETY: the worker has one thread and no signal handlers, and stands still until the child has
+    // called exec or ended. The child uses a fraction of the stack, and writes before it reads.
+    let pid = unsafe {
+        clone(
+            child,
+            std::slice::from_raw_parts_mut(stack.as_mut_ptr(), STACK_BYTES),
+            flags,
+            Some(libc::SIGCHLD),
+        )
+    }
+    .map_err(at(Stage::Setup))?;
+    match failure {
+        None => Ok(pid.as_raw()),
+        Some(failure) => {
+            let _ = nix::sys::wait::waitpid(pid, None);
+            Err(failure)
+        }
+    }
+}
+
+fn candidates(program: &[u8], search: &[u8]) -> Vec<Vec<u8>> {
+    if program.is_empty() || program.contains(&b'/') {
+        return vec![program.into()];
+    }
+    let folders =
+        search.split(|&byte| byte == b':').map(|folder| if folder.is_empty() { b"." } else { folder });
+    folders.map(|folder| [folder, b"/", program].concat()).collect()
+}
+
+fn pointers(texts: &[CString]) -> Vec<*const c_char> {
+    texts.iter().map(|text| text.as_ptr()).chain([std::ptr::null()]).collect()
+}

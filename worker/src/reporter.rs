@@ -1,0 +1,98 @@
+//! When to tell the supervisor what. News is merged, so a flood here is a trickle there.
+
+use std::time::{Duration, Instant};
+
+use subvisor_protocol::EventKind;
+use subvisor_protocol::job::Report;
+use subvisor_protocol::limits::{Key, Limits};
+use subvisor_protocol::units::Timestamp;
+
+const ROUTINE_INTERVAL: Duration = Duration::from_millis(50);
+/// A budget that several tasks share is only as exact as this.
+const SPENDING_INTERVAL: Duration = Duration::from_millis(5);
+const MAX_WARNINGS: usize = 16;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Urgency {
+    Heartbeat,
+    Routine,
+    Spending,
+    Immediate,
+}
+
+pub struct Reporter {
+    /// All notes are kept, for a supervisor that takes over.
+    pub state: Report,
+    urgency: Urgency,
+    heartbeat: Option<Duration>,
+    routine: Duration,
+    sent_at: Instant,
+    notes_sent: usize,
+    progress_at: Instant,
+    warnings: usize,
+}
+
+impl Reporter {
+    pub fn new(state: Report, limits: &Limits) -> Self {
+        let gone = limits.duration(Key::SessionGoneTimeout);
+        // News must arrive well inside the clocks that it resets.
+        let clocks = Key::SILENCE_CLOCKS.into_iter().filter_map(|key| limits.duration(key)).chain(gone);
+        let now = Instant::now();
+        Self {
+            state,
+            urgency: Urgency::Immediate,
+            heartbeat: gone.map(|timeout| timeout / 4),
+            routine: clocks.map(|clock| clock / 20).fold(ROUTINE_INTERVAL, Duration::min),
+            sent_at: now,
+            notes_sent: 0,
+            progress_at: now,
+            warnings: 0,
+        }
+    }
+
+    pub fn mark(&mut self, urgency: Urgency) {
+        self.urgency = self.urgency.max(urgency);
+    }
+
+    pub fn progress(&mut self) {
+        self.state.progress += 1;
+        self.progress_at = Instant::now();
+        self.mark(Urgency::Routine);
+    }
+
+    pub fn note(&mut self, note: EventKind) {
+        self.state.notes.push((Timestamp::now(), note));
+        self.mark(Urgency::Routine);
+    }
+
+    pub fn warn(&mut self, message: String) {
+        self.warnings += 1;
+        if self.warnings <= MAX_WARNINGS {
+            self.note(EventKind::Warning { message });
+        }
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        let interval = match self.urgency {
+            Urgency::Heartbeat => self.heartbeat?,
+            Urgency::Routine => self.routine,
+            Urgency::Spending => self.routine.min(SPENDING_INTERVAL),
+            Urgency::Immediate => Duration::ZERO,
+        };
+        Some(self.sent_at + interval)
+    }
+
+    /// Makes the next report one that assumes nothing was heard before.
+    pub fn rewind(&mut self) {
+        self.notes_sent = 0;
+    }
+
+    pub fn take(&mut self) -> Report {
+        let mut report = self.state.clone();
+        report.notes.drain(..self.notes_sent);
+        report.first_note = std::mem::replace(&mut self.notes_sent, self.state.notes.len());
+        (self.sent_at, self.urgency) = (Instant::now(), Urgency::Heartbeat);
+        report.progress_age = self.sent_at - self.progress_at;
+        report
+    }
+}

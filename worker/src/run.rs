@@ -1,0 +1,390 @@
+//! One attempt, from the start of its program until its tree is empty.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::Signal;
+use subvisor_protocol::job::{AttemptId, Ending, Job, MAX_UNREAD_MESSAGES, Report, Source, Verdict};
+use subvisor_protocol::limits::Limits;
+use subvisor_protocol::os::ProcessId;
+use subvisor_protocol::units::Timestamp;
+use subvisor_protocol::{CallId, EventKind, Home, Status, Step};
+
+use crate::agent::{Agent, Surroundings};
+use crate::feed::Feed;
+use crate::ladder::Ladder;
+use crate::os::{self, Change, Children, Interests, tree};
+use crate::outcome::{self, Refusal};
+use crate::output::{Output, Relay, Secrets};
+use crate::reporter::{Reporter, Urgency};
+use crate::runner::{self, Brief, Cancel};
+use crate::spool;
+use crate::worker::Ready;
+
+/// An agent has had its grace by the time it gets SIGTERM.
+const AGENT_TERM: Duration = Duration::from_secs(2);
+const LEFTOVER_TERM: Duration = Duration::from_secs(1);
+const FIRST_READ_BYTES: usize = 4 << 10;
+const BUSY_READ_BYTES: usize = 256 << 10;
+/// More than a pipe holds. A writer outside the tree must not keep the last reading going.
+const LAST_READ_BYTES: usize = 4 << 20;
+const STDOUT: usize = 0;
+
+pub enum Pipe {
+    Stdin,
+    /// stdout is 0, stderr is 1.
+    Output(usize),
+    Relay(usize),
+}
+
+/// Why the ladder is being climbed, where it is not just to clear up after the program.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Halt {
+    Stop { asked: bool },
+    Kill,
+}
+
+pub struct Run {
+    id: AttemptId,
+    limits: Limits,
+    worker: ProcessId,
+    pid: i32,
+    /// How the program ended, and how many processes outlived it.
+    end: Option<(Change, u32)>,
+    has_children: bool,
+    cpu_before: Duration,
+    pipes: [Option<File>; 2],
+    relays: [Relay; 2],
+    buffer: Vec<u8>,
+    agent: Option<Agent>,
+    around: Surroundings,
+    ladder: Ladder,
+    halt: Option<Halt>,
+}
+
+impl Run {
+    /// `streams` are a foreground caller's stdout, stderr and stdin, as far as it gave them.
+    pub fn start(home: &Home, worker: ProcessId, job: Job, streams: Vec<OwnedFd>) -> Result<Self, Refusal> {
+        let (world, mut launch) = match job.source {
+            Source::Inline(parts) => *parts,
+            Source::Spooled(place) => spool::read(home, place).map_err(|error| {
+                Refusal::cannot_start(format!("its file in the spool is unreadable: {error}"))
+            })?,
+        };
+        let input = std::mem::take(&mut launch.input);
+        let program =
+            launch.programs.get(job.program).ok_or_else(|| Refusal::cannot_start("none was named"))?;
+        let secrets = Secrets::among(launch.variables(&world, program));
+        let prompt = program.runner.map(|runner| (runner, input.lossy()));
+        let (invocation, agent) = match &prompt {
+            Some((runner, prompt)) => {
+                let resume = job.tally.checkpoint.as_deref();
+                let (invocation, adapter) =
+                    runner::start(*runner, &Brief { id: job.id, program, prompt, resume });
+                (invocation, Some(Agent::new(adapter, program.price, &job.limits, job.tally.usage)))
+            }
+            None => (runner::Invocation::plain(program.argv.clone(), input.0.clone()), None),
+        };
+
+        let mut streams = streams.into_iter();
+        let relays = [streams.next(), streams.next()].map(Relay::new);
+        let (stdin, feed) = match streams.next() {
+            None if !invocation.stdin.is_empty() || invocation.keep_stdin_open => {
+                let (theirs, ours) = os::pipe().map_err(Refusal::cannot_start)?;
+                (Some(theirs), Some(own_end(ours).map_err(Refusal::cannot_start)?))
+            }
+            callers => (callers, None),
+        };
+        let capture = || {
+            os::pipe().and_then(|(ours, theirs)| Ok((own_end(ours)?, theirs))).map_err(Refusal::cannot_start)
+        };
+        let ((out, stdout), (err, stderr)) = (capture()?, capture()?);
+        let mut env = BTreeMap::new();
+        env.extend(launch.variables(&world, program).chain(&invocation.env));
+        let their_streams = [stdin.as_ref().map(AsFd::as_fd), Some(stdout.as_fd()), Some(stderr.as_fd())];
+        let (cpu_before, started_at) = (Children::cpu_time(), Some(Timestamp::now()));
+        let pid = os::spawn(&invocation.argv, &env, &launch.cwd, &world.inheritance, their_streams).map_err(
+            |error| {
+                let shown = |bytes: &subvisor_protocol::Bytes| secrets.mask(&bytes.lossy()).into();
+                Refusal::of_spawn(error, &shown(&invocation.argv[0]), &shown(&launch.cwd))
+            },
+        )?;
+
+        let mut feed = Feed::new(feed);
+        feed.push(invocation.stdin);
+        if !invocation.keep_stdin_open {
+            feed.close();
+        }
+        let state = Report { program: ProcessId::of(pid), started_at, tally: job.tally, ..Report::default() };
+        let around = Surroundings {
+            output: Output::new(home, job.id.run, &job.limits, secrets, job.id.attempt > 1),
+            reporter: Reporter::new(state, &job.limits),
+            feed,
+        };
+        Ok(Self {
+            id: job.id,
+            limits: job.limits,
+            worker,
+            pid,
+            end: None,
+            has_children: true,
+            cpu_before,
+            pipes: [Some(out), Some(err)],
+            relays,
+            buffer: Vec::new(),
+            agent,
+            around,
+            ladder: Ladder::new(worker),
+            halt: None,
+        })
+    }
+
+    pub fn id(&self) -> AttemptId {
+        self.id
+    }
+
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub fn interests<'a>(&'a self, interests: &mut Interests<'a, Ready>) {
+        interests.write(Ready::Pipe(Pipe::Stdin), self.around.feed.blocked());
+        for (index, (pipe, relay)) in self.pipes.iter().zip(&self.relays).enumerate() {
+            match relay.blocked() {
+                Some(fd) => interests.write(Ready::Pipe(Pipe::Relay(index)), Some(fd)),
+                None => interests.read(Ready::Pipe(Pipe::Output(index)), pipe.as_ref().map(File::as_fd)),
+            }
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.ladder.deadline().into_iter().chain(self.agent.as_ref().and_then(Agent::deadline)).min()
+    }
+
+    pub fn transfer(&mut self, pipe: Pipe) {
+        match pipe {
+            Pipe::Stdin => {
+                self.around.feed.flush();
+                self.around.reporter.mark(Urgency::Routine);
+            }
+            Pipe::Output(index) => drop(self.read(index)),
+            Pipe::Relay(index) => self.relays[index].flush(),
+        }
+    }
+
+    /// Reads once, and gives how many bytes that was.
+    fn read(&mut self, index: usize) -> usize {
+        let Some(pipe) = &mut self.pipes[index] else { return 0 };
+        self.buffer.resize(self.buffer.len().max(FIRST_READ_BYTES), 0);
+        let length = match pipe.read(&mut self.buffer) {
+            Ok(length @ 1..) => length,
+            Err(error) if error.kind() == ErrorKind::WouldBlock => return 0,
+            Ok(0) | Err(_) => {
+                self.pipes[index] = None;
+                return 0;
+            }
+        };
+        let bytes = &self.buffer[..length];
+        self.relays[index].write(bytes);
+        let Surroundings { output, reporter, .. } = &mut self.around;
+        match self.agent.as_mut().filter(|agent| agent.speaks_in_lines()) {
+            Some(agent) if index == STDOUT => agent.read(bytes, &mut self.around),
+            // Chatter on stderr, such as notes of API retries, is no progress of an agent's.
+            Some(_) => {
+                output.err.write(bytes);
+                reporter.mark(Urgency::Routine);
+            }
+            None => {
+                [&mut output.out, &mut output.err][index].write(bytes);
+                reporter.progress();
+            }
+        }
+        if length == self.buffer.len() && length < BUSY_READ_BYTES {
+            self.buffer.resize(4 * length, 0);
+            if self.buffer.len() == BUSY_READ_BYTES {
+                self.pipes[index].iter().for_each(|pipe| os::enlarge_pipe(pipe, BUSY_READ_BYTES));
+                self.relays[index].enlarge(BUSY_READ_BYTES);
+            }
+        }
+        length
+    }
+
+    pub fn reap(&mut self, children: &Children) {
+        let (mut end, mut deaths) = (None, false);
+        let reporter = &mut self.around.reporter;
+        self.has_children = children.reap(|pid, change| {
+            let is_death = !matches!(change, Change::Stopped | Change::Continued);
+            deaths |= is_death;
+            // Once the program is reaped, its pid may come back as another orphan's.
+            if pid == self.pid && self.end.is_none() && end.is_none() {
+                end = is_death.then_some(change);
+                reporter.state.frozen = change == Change::Stopped;
+                reporter.state.concluded |= is_death;
+                reporter.mark(Urgency::Immediate);
+            }
+        });
+        if let Some(end) = end {
+            let leftovers = if self.has_children { tree::descendants(self.worker).len() } else { 0 };
+            self.end = Some((end, leftovers as u32));
+            // After SIGTERM to all, the rest keep the grace that they were given.
+            if self.has_children && self.ladder.signalled().is_none() {
+                self.ladder.climb(Duration::ZERO, self.limits.grace().min(LEFTOVER_TERM));
+            }
+        }
+        if deaths && self.has_children {
+            self.ladder.after_death();
+        }
+    }
+
+    /// Passes a message on, once however often it is sent.
+    pub fn tell(&mut self, call: CallId, text: &str) {
+        let received = &mut self.around.reporter.state.messages_received;
+        if let Some(agent) = self.agent.as_mut().filter(|_| !received.contains(&call)) {
+            received.truncate(2 * MAX_UNREAD_MESSAGES);
+            received.insert(0, call);
+            agent.tell(text, &mut self.around);
+        }
+        self.around.reporter.mark(Urgency::Immediate);
+    }
+
+    pub fn stop(&mut self, grace: Duration) {
+        let listening = self.agent.as_mut().filter(|_| !self.around.reporter.state.concluded);
+        if self.halt.is_none() {
+            self.halt = Some(Halt::Stop { asked: listening.is_some() });
+            match listening.map(|agent| agent.cancel(grace)) {
+                Some(Cancel::Write(line)) => self.around.feed.push(line),
+                Some(Cancel::Interrupt) => {
+                    _ = self.around.reporter.state.program.map(|program| program.signal(&[Signal::SIGINT]))
+                }
+                None => {}
+            }
+            if self.halt == Some(Halt::Stop { asked: true }) {
+                self.around.reporter.note(EventKind::StopStep { step: Step::Request });
+            }
+        }
+        match self.halt {
+            Some(Halt::Stop { asked: true }) => self.ladder.climb(grace, grace.min(AGENT_TERM)),
+            _ => self.ladder.climb(Duration::ZERO, grace),
+        }
+    }
+
+    pub fn kill(&mut self) {
+        self.halt.get_or_insert(Halt::Kill);
+        let before = self.ladder.signalled();
+        self.ladder.kill();
+        self.note_step(before);
+    }
+
+    /// Stops the run for a reason of the worker's own, unless it is ending already.
+    pub fn condemn(&mut self, verdict: Verdict) {
+        if self.halt.is_none() && !self.around.reporter.state.concluded {
+            self.around.condemn(verdict);
+        }
+    }
+
+    /// Does what is due.
+    pub fn advance(&mut self) {
+        if !self.has_children {
+            return;
+        }
+        if let Some(agent) = &mut self.agent {
+            agent.advance(self.worker, &mut self.around);
+            if agent.has_concluded() {
+                self.ladder.climb(self.limits.grace(), self.limits.grace().min(LEFTOVER_TERM));
+            }
+        }
+        if self.halt.is_none() && self.around.reporter.state.verdict.is_some() {
+            self.stop(self.limits.grace());
+        }
+        let before = self.ladder.signalled();
+        self.ladder.advance();
+        self.note_step(before);
+    }
+
+    fn note_step(&mut self, before: Option<Step>) {
+        if let Some(step) = self.ladder.signalled().filter(|&step| Some(step) != before) {
+            self.around.reporter.note(EventKind::StopStep { step });
+        }
+    }
+
+    pub fn is_over(&self) -> bool {
+        !self.has_children || self.ladder.has_given_up()
+    }
+
+    pub fn report_due(&self) -> Option<Instant> {
+        self.around.reporter.due()
+    }
+
+    pub fn report(&mut self) -> Report {
+        let Surroundings { output, reporter, feed } = &mut self.around;
+        if let Some(error) = output.take_failure() {
+            reporter.warn(format!("A log cannot be written, so further output is only counted: {error}."));
+        }
+        output.count_into(&mut reporter.state.tally);
+        reporter.state.messages_waiting = feed.waiting();
+        reporter.take()
+    }
+
+    pub fn whole_report(&mut self) -> Report {
+        self.around.reporter.rewind();
+        self.report()
+    }
+
+    pub fn finish(mut self) -> (Ending, Vec<Relay>) {
+        let stopped_in_time = self.halt.is_some();
+        for index in 0..self.pipes.len() {
+            let mut read = 0;
+            while let length @ 1.. = self.read(index)
+                && read < LAST_READ_BYTES
+            {
+                read += length;
+            }
+        }
+        if let Some(agent) = &mut self.agent {
+            agent.finish(&mut self.around);
+        }
+        self.around.output.close();
+
+        let mut report = self.whole_report();
+        let cpu = Children::cpu_time().saturating_sub(self.cpu_before).as_millis() as u64;
+        report.tally.cpu_ms = Some(report.tally.cpu_ms.unwrap_or(0) + cpu);
+        let (end, output) = (self.end.map(|(end, _)| end), &self.around.output);
+        let failure = match &self.agent {
+            Some(agent) => agent.failure(end, output),
+            None => outcome::of_command(end),
+        };
+        let failed = match (&report.verdict, self.halt) {
+            (Some(verdict), _) => verdict.reason.status() == Status::Failed,
+            (None, Some(halt)) => halt == Halt::Kill,
+            (None, None) => failure.is_some(),
+        };
+        let answered = self.agent.as_ref().is_some_and(Agent::has_answered);
+        let text = if answered { &output.answer.excerpt } else { &output.out.excerpt };
+        let asked = (self.halt == Some(Halt::Stop { asked: true })).then_some(Step::Request);
+        let survivors = if self.has_children { tree::descendants(self.worker) } else { Vec::new() };
+        let relays: Vec<_> = self.relays.into_iter().filter(|relay| relay.blocked().is_some()).collect();
+        let ending = Ending {
+            exit_code: if let Some(Change::Exited(code)) = end { Some(code) } else { None },
+            signal: if let Some(Change::Killed(signal)) = end { Some(signal) } else { None },
+            stopped_by: self.ladder.signalled().or(asked).filter(|_| stopped_in_time),
+            leftovers: self.end.map(|(_, leftovers)| leftovers),
+            survivors: survivors.iter().map(|member| member.stat.id.pid).collect(),
+            result: text.result(failed.then_some(&output.err.excerpt)),
+            log_bytes: output.stored_bytes(),
+            ended_at: Some(Timestamp::now()),
+            untouched: false,
+            // A heap that has grown is given back by leaving.
+            reusable: !self.has_children && relays.is_empty() && self.buffer.len() < BUSY_READ_BYTES,
+            report,
+            failure,
+        };
+        (ending, relays)
+    }
+}
+
+fn own_end(pipe: OwnedFd) -> io::Result<File> {
+    os::set_nonblocking(&pipe, true).map(|()| pipe.into())
+}

@@ -1,0 +1,41 @@
+//! The file that holds what tasks need in order to start later: their caller's world on the first
+//! line, then a line for each task. It is the only place on disk with an environment in it.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
+use std::os::unix::fs::OpenOptionsExt;
+
+use serde::de::DeserializeOwned;
+use subvisor_protocol::job::{Launch, SpoolId, Spooled};
+use subvisor_protocol::{Home, World};
+
+pub fn write<'a>(
+    home: &Home,
+    id: SpoolId,
+    world: &World,
+    launches: impl IntoIterator<Item = &'a Launch>,
+) -> io::Result<Vec<Spooled>> {
+    let mut file =
+        BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(home.spool(id))?);
+    let mut offset = 0;
+    let mut append = |line: Vec<u8>| {
+        let place = Spooled { file: id, offset };
+        offset += line.len() as u64 + 1;
+        file.write_all(&line).and_then(|()| file.write_all(b"\n")).map(|()| place)
+    };
+    append(serde_json::to_vec(world)?)?;
+    let places = launches.into_iter().map(|launch| append(serde_json::to_vec(launch)?)).collect();
+    file.flush().and(places)
+}
+
+pub(crate) fn read(home: &Home, place: Spooled) -> io::Result<(World, Launch)> {
+    fn line<T: DeserializeOwned>(file: &mut impl BufRead) -> io::Result<T> {
+        let mut line = Vec::new();
+        file.read_until(b'\n', &mut line)?;
+        Ok(serde_json::from_slice(&line)?)
+    }
+    let mut file = BufReader::new(File::open(home.spool(place.file))?);
+    let world = line(&mut file)?;
+    file.seek(SeekFrom::Start(place.offset))?;
+    Ok((world, line(&mut file)?))
+}

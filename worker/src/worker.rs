@@ -1,0 +1,202 @@
+//! A worker's life: idle, holding a job, running it, and waiting for its ending to be stored.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use subvisor_protocol::job::{AttemptId, Ending, Job, Notice, Order, Verdict, WorkerId};
+use subvisor_protocol::limits::Key;
+use subvisor_protocol::os::{ProcessId, Tag, own_pid};
+use subvisor_protocol::units::show_duration;
+use subvisor_protocol::{Home, Reason};
+
+use crate::link::Link;
+use crate::os::{self, Children, Interests};
+use crate::output::Relay;
+use crate::run::{Pipe, Run};
+use crate::{crash_point, outcome, remains};
+
+enum Phase {
+    Idle,
+    /// The job must not start before the store knows who has it.
+    Holding(Box<Job>, Vec<OwnedFd>),
+    Running(Box<Run>),
+    /// With the output that a slow caller has yet to take.
+    Ended(AttemptId, Box<Ending>, Vec<Relay>),
+    Leaving(Vec<Relay>),
+}
+
+pub enum Ready {
+    Orders,
+    LinkWritable,
+    Child,
+    Pipe(Pipe),
+}
+
+struct Worker<'a> {
+    id: WorkerId,
+    home: &'a Home,
+    link: Link,
+    children: Children,
+    /// No supervisor wants to hear how the run ends.
+    dismissed: bool,
+}
+
+pub fn serve(home: &Home, link: UnixStream) -> io::Result<()> {
+    os::leave_session();
+    os::set_name(c"subvisor-worker");
+    let process = ProcessId::of(own_pid()).ok_or(io::ErrorKind::NotFound)?;
+    let id = WorkerId { process, tag: Tag::adopt()? };
+    let mut worker =
+        Worker { id, home, link: Link::new(link), children: Children::adopt()?, dismissed: false };
+    worker.link.send(&Notice::Hello(id, None));
+    let mut phase = Phase::Idle;
+    loop {
+        for ready in worker.wait(&phase) {
+            phase = worker.handle(ready, phase);
+        }
+        phase = worker.advance(phase);
+        if let Phase::Leaving(relays) = phase {
+            drop(worker);
+            relays.into_iter().for_each(Relay::finish);
+            return Ok(());
+        }
+    }
+}
+
+impl Worker<'_> {
+    fn wait(&self, phase: &Phase) -> Vec<Ready> {
+        let mut interests = Interests::new();
+        interests.read(Ready::Orders, self.link.fd());
+        interests.write(Ready::LinkWritable, self.link.fd().filter(|_| self.link.is_backed_up()));
+        let mut deadline = self.link.retry_at();
+        if let Phase::Running(run) = phase {
+            run.interests(&mut interests);
+            interests.read(Ready::Child, Some(self.children.as_fd()));
+            let report_at = run.report_due().filter(|_| self.can_report());
+            deadline = [deadline, run.deadline(), report_at].into_iter().flatten().min();
+        }
+        interests.wait(deadline)
+    }
+
+    fn can_report(&self) -> bool {
+        self.link.is_up() && !self.link.is_backed_up()
+    }
+
+    fn handle(&mut self, ready: Ready, mut phase: Phase) -> Phase {
+        match (ready, &mut phase) {
+            (Ready::Orders, _) => {
+                return self.link.receive().into_iter().fold(phase, |phase, order| self.obey(order, phase));
+            }
+            (Ready::LinkWritable, _) => self.link.flush(),
+            (Ready::Child, Phase::Running(run)) => run.reap(&self.children),
+            (Ready::Pipe(pipe), Phase::Running(run)) => run.transfer(pipe),
+            (Ready::Child | Ready::Pipe(_), _) => {}
+        }
+        phase
+    }
+
+    fn obey(&mut self, order: Order, phase: Phase) -> Phase {
+        match (order, phase) {
+            (Order::Prepare(job), Phase::Idle) => Phase::Holding(job, self.link.take_fds()),
+            (Order::Go, Phase::Holding(job, streams)) => {
+                crash_point!("worker-before-spawn");
+                let (id, tally) = (job.id, job.tally.clone());
+                let started = Run::start(self.home, self.id.process, *job, streams);
+                crash_point!("worker-after-spawn");
+                match started {
+                    Ok(run) => Phase::Running(run.into()),
+                    Err(refusal) => self.end(id, outcome::unstarted(tally, Some(refusal)), Vec::new()),
+                }
+            }
+            (Order::Stop { .. } | Order::Kill, Phase::Holding(job, _)) => {
+                self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
+            }
+            (order, Phase::Running(mut run)) => {
+                self.dismissed |= matches!(order, Order::Dismiss);
+                match order {
+                    Order::Stop { grace } => run.stop(grace),
+                    Order::Kill | Order::Dismiss => run.kill(),
+                    Order::Message(call, text) => run.tell(call, &text),
+                    Order::Prepare(_) | Order::Go | Order::Release => {}
+                }
+                Phase::Running(run)
+            }
+            (Order::Release, Phase::Ended(..)) => Phase::Idle,
+            (Order::Dismiss, Phase::Ended(.., relays) | Phase::Leaving(relays)) => Phase::Leaving(relays),
+            (Order::Dismiss, Phase::Idle | Phase::Holding(..)) => Phase::Leaving(Vec::new()),
+            // A repeat, or an order that crossed the ending on its way.
+            (_, phase) => phase,
+        }
+    }
+
+    /// Does what time and the state of the link call for.
+    fn advance(&mut self, mut phase: Phase) -> Phase {
+        if matches!(phase, Phase::Holding(..) | Phase::Running(_) | Phase::Ended(..))
+            && self.link.reconnect(self.home)
+        {
+            self.rejoin(&mut phase);
+        }
+        let down_for = self.link.down_for();
+        let abandoned = |patience: Option<Duration>| patience.filter(|&patience| down_for >= Some(patience));
+        match phase {
+            Phase::Idle if !self.link.is_up() => Phase::Leaving(Vec::new()),
+            Phase::Holding(job, _) if abandoned(job.limits.duration(Key::SessionGoneTimeout)).is_some() => {
+                self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
+            }
+            Phase::Running(mut run) => {
+                if let Some(patience) = abandoned(run.limits().duration(Key::SessionGoneTimeout)) {
+                    run.condemn(supervisor_lost(patience));
+                }
+                run.advance();
+                if run.is_over() {
+                    let id = run.id();
+                    let (ending, relays) = run.finish();
+                    let ended = self.end(id, ending, relays);
+                    return self.advance(ended);
+                }
+                if self.can_report() && run.report_due().is_some_and(|due| due <= Instant::now()) {
+                    self.link.send(&Notice::Report(run.report().into()));
+                }
+                Phase::Running(run)
+            }
+            // Where the end file cannot be written, this process is the ending's only copy, so it stays.
+            Phase::Ended(id, ending, relays)
+                if self.dismissed
+                    || !self.link.is_up() && remains::leave(self.home, self.id, id, &ending) =>
+            {
+                Phase::Leaving(relays)
+            }
+            phase => phase,
+        }
+    }
+
+    fn end(&mut self, id: AttemptId, ending: Ending, relays: Vec<Relay>) -> Phase {
+        crash_point!("worker-before-ending");
+        let ending = Box::new(ending);
+        self.link.send(&Notice::Ended(ending.clone()));
+        crash_point!("worker-after-ending");
+        Phase::Ended(id, ending, relays)
+    }
+
+    fn rejoin(&mut self, phase: &mut Phase) {
+        let (id, state) = match phase {
+            Phase::Holding(job, _) => (job.id, None),
+            Phase::Running(run) => (run.id(), Some(Notice::Report(run.whole_report().into()))),
+            Phase::Ended(id, ending, _) => (*id, Some(Notice::Ended(ending.clone()))),
+            Phase::Idle | Phase::Leaving(_) => return,
+        };
+        for notice in [Notice::Hello(self.id, Some(id))].iter().chain(&state) {
+            self.link.send(notice);
+        }
+    }
+}
+
+fn supervisor_lost(patience: Duration) -> Verdict {
+    Reason::SupervisorLost.because(format!(
+        "The supervisor died and none came back; {} is {}.",
+        Key::SessionGoneTimeout,
+        show_duration(patience)
+    ))
+}
