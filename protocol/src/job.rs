@@ -111,12 +111,12 @@ pub enum Order {
     Prepare(Box<Job>),
     /// The store knows who holds the job, so it may start.
     Go,
-    /// Climb the ladder. A second stop can only shorten it.
+    /// Climb the ladder, or with no grace go to its last rung. A second stop can only shorten it.
+    /// The worker keeps the verdict, as the supervisor may die before it has stored it.
     Stop {
-        grace: Duration,
+        verdict: Verdict,
+        grace: Option<Duration>,
     },
-    /// The last rung at once.
-    Kill,
     Message(CallId, String),
     /// The ending is stored. Wait for another job.
     Release,
@@ -158,7 +158,7 @@ pub struct Report {
     pub messages_waiting: usize,
     /// The latest messages that the worker was sent.
     pub messages_received: Vec<CallId>,
-    /// Why the worker began to stop the run by itself.
+    /// Why the run is being stopped, by order or by a guard of the worker's own.
     pub verdict: Option<Verdict>,
     /// What happened, from this position on in the attempt's list.
     pub first_note: usize,

@@ -40,11 +40,11 @@ pub enum Pipe {
     Relay(usize),
 }
 
-/// Why the ladder is being climbed, where it is not just to clear up after the program.
+/// How a stop began. Clearing up after a program that ended by itself is none.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Halt {
-    Stop { asked: bool },
-    Kill,
+    Asked,
+    Signalled,
 }
 
 pub struct Run {
@@ -250,29 +250,38 @@ impl Run {
         self.around.reporter.mark(Urgency::Immediate);
     }
 
-    pub fn stop(&mut self, grace: Duration) {
-        let listening = self.agent.as_mut().filter(|_| !self.around.reporter.state.concluded);
-        if self.halt.is_none() {
-            self.halt = Some(Halt::Stop { asked: listening.is_some() });
-            match listening.map(|agent| agent.cancel(grace)) {
-                Some(Cancel::Write(line)) => self.around.feed.push(line),
-                Some(Cancel::Interrupt) => {
-                    _ = self.around.reporter.state.program.map(|program| program.signal(&[Signal::SIGINT]))
-                }
-                None => {}
-            }
-            if self.halt == Some(Halt::Stop { asked: true }) {
-                self.around.reporter.note(EventKind::StopStep { step: Step::Request });
-            }
+    pub fn stop(&mut self, verdict: Verdict, grace: Option<Duration>) {
+        self.around.reporter.state.verdict.get_or_insert(verdict);
+        match grace {
+            Some(grace) => self.climb(grace),
+            None => self.kill(),
         }
+    }
+
+    fn climb(&mut self, grace: Duration) {
+        self.halt = self.halt.or_else(|| Some(self.ask_agent(grace)));
         match self.halt {
-            Some(Halt::Stop { asked: true }) => self.ladder.climb(grace, grace.min(AGENT_TERM)),
+            Some(Halt::Asked) => self.ladder.climb(grace, grace.min(AGENT_TERM)),
             _ => self.ladder.climb(Duration::ZERO, grace),
         }
     }
 
+    /// The ladder's first step, for an agent that still listens.
+    fn ask_agent(&mut self, grace: Duration) -> Halt {
+        let Surroundings { reporter, feed, .. } = &mut self.around;
+        let Some(agent) = self.agent.as_mut().filter(|_| !reporter.state.concluded) else {
+            return Halt::Signalled;
+        };
+        match agent.cancel(grace) {
+            Cancel::Write(line) => feed.push(line),
+            Cancel::Interrupt => _ = reporter.state.program.map(|program| program.signal(&[Signal::SIGINT])),
+        }
+        reporter.note(EventKind::StopStep { step: Step::Request });
+        Halt::Asked
+    }
+
     pub fn kill(&mut self) {
-        self.halt.get_or_insert(Halt::Kill);
+        self.halt.get_or_insert(Halt::Signalled);
         let before = self.ladder.signalled();
         self.ladder.kill();
         self.note_step(before);
@@ -297,7 +306,7 @@ impl Run {
             }
         }
         if self.halt.is_none() && self.around.reporter.state.verdict.is_some() {
-            self.stop(self.limits.grace());
+            self.climb(self.limits.grace());
         }
         let before = self.ladder.signalled();
         self.ladder.advance();
@@ -356,14 +365,14 @@ impl Run {
             Some(agent) => agent.failure(end, output),
             None => outcome::of_command(end),
         };
-        let failed = match (&report.verdict, self.halt) {
-            (Some(verdict), _) => verdict.reason.status() == Status::Failed,
-            (None, Some(halt)) => halt == Halt::Kill,
-            (None, None) => failure.is_some(),
-        };
+        let failed = report
+            .verdict
+            .as_ref()
+            .or(failure.as_ref())
+            .is_some_and(|verdict| verdict.reason.status() == Status::Failed);
         let answered = self.agent.as_ref().is_some_and(Agent::has_answered);
         let text = if answered { &output.answer.excerpt } else { &output.out.excerpt };
-        let asked = (self.halt == Some(Halt::Stop { asked: true })).then_some(Step::Request);
+        let asked = (self.halt == Some(Halt::Asked)).then_some(Step::Request);
         let survivors = if self.has_children { tree::descendants(self.worker) } else { Vec::new() };
         let relays: Vec<_> = self.relays.into_iter().filter(|relay| relay.blocked().is_some()).collect();
         let ending = Ending {

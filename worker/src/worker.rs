@@ -110,14 +110,14 @@ impl Worker<'_> {
                     Err(refusal) => self.end(id, outcome::unstarted(tally, Some(refusal)), Vec::new()),
                 }
             }
-            (Order::Stop { .. } | Order::Kill, Phase::Holding(job, _)) => {
+            (Order::Stop { .. }, Phase::Holding(job, _)) => {
                 self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
             }
             (order, Phase::Running(mut run)) => {
                 self.dismissed |= matches!(order, Order::Dismiss);
                 match order {
-                    Order::Stop { grace } => run.stop(grace),
-                    Order::Kill | Order::Dismiss => run.kill(),
+                    Order::Stop { verdict, grace } => run.stop(verdict, grace),
+                    Order::Dismiss => run.kill(),
                     Order::Message(call, text) => run.tell(call, &text),
                     Order::Prepare(_) | Order::Go | Order::Release => {}
                 }

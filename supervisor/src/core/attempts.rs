@@ -32,8 +32,11 @@ impl Core {
         let Some(attempt) = task.entry.attempt() else { return };
         let order = match (&attempt.stop, attempt.contact) {
             (_, Contact::Lost { .. }) | (None, Contact::Uncleared) => return,
-            (Some(stop), _) if stop.verdict.reason == Reason::SessionGone => Order::Kill,
-            (Some(stop), _) => Order::Stop { grace: stop.grace.saturating_sub(self.now.tick.since(stop.at)) },
+
+            (Some(stop), _) => Order::Stop {
+                verdict: stop.verdict.clone(),
+                grace: stop.grace.map(|grace| grace.saturating_sub(self.now.tick.since(stop.at))),
+            },
             (None, _) => Order::Go,
         };
         let messages = task.messages.iter().map(|(call, _, text)| Order::Message(*call, text.clone()));

@@ -120,8 +120,7 @@ impl Core {
                     let heard =
                         if let Contact::Heard(at) | Contact::Sought(at) = contact { at } else { stop.at };
                     run(Kind::WorkerSilent, Some(heard));
-                    let grace =
-                        if stop.verdict.reason == Reason::SessionGone { Duration::ZERO } else { stop.grace };
+                    let grace = stop.grace.unwrap_or_default();
                     let slack = LADDER_SLACK + if attempt.killing { KILL_PATIENCE } else { Duration::ZERO };
                     let sought = if let Contact::Sought(at) = contact { at } else { stop.at };
                     clocks.push(Running {

@@ -18,7 +18,10 @@ impl Core {
     /// can only shorten the grace.
     pub(super) fn stop(&mut self, id: TaskId, verdict: &Verdict, grace: Option<Duration>) -> bool {
         let Some(entry) = self.tasks.get_mut(&id).map(|task| &mut task.entry) else { return false };
-        let (now, own_grace) = (self.now.tick, grace.unwrap_or(entry.plan.limits.grace()));
+        let now = self.now.tick;
+        // What is frozen or gone could not use a grace.
+        let own_grace =
+            grace.or(Some(entry.plan.limits.grace())).filter(|_| verdict.reason != Reason::SessionGone);
         let is_first = match &mut entry.state {
             State::Ended => return false,
             State::Pending { earlier, .. } => {
@@ -32,7 +35,7 @@ impl Core {
             }
             State::Closing { stop, .. } => stop.is_none() && stop.replace(verdict.clone()).is_none(),
             State::Held(attempt) => match &mut attempt.stop {
-                Some(stop) if grace.is_some() && now + own_grace < stop.at + stop.grace => {
+                Some(stop) if grace.zip(stop.grace).is_some_and(|(new, old)| now + new < stop.at + old) => {
                     (stop.at, stop.grace) = (now, own_grace);
                     false
                 }

@@ -131,7 +131,8 @@ pub enum Contact {
 pub struct Stop {
     pub verdict: Verdict,
     pub at: Tick,
-    pub grace: Duration,
+    /// `None` for a tree that is killed at once.
+    pub grace: Option<Duration>,
 }
 
 /// A task in memory.
