@@ -11,12 +11,15 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CloneFlags, clone};
 use nix::sys::signal::SigSet;
+use nix::unistd::Pid;
 use subvisor_protocol::Bytes;
 use subvisor_protocol::os::Inheritance;
 
 /// What `execvp` searches where no `PATH` is set.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const STACK_BYTES: usize = 64 << 10;
+/// From here to `SIGRTMIN`, signals are libc's own, and its `posix_spawn` leaves them ignored.
+const FIRST_REAL_TIME: i32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -61,13 +64,8 @@ pub fn spawn(
         }
         nix::unistd::chdir(cwd.as_c_str()).map_err(at(Stage::Folder))?;
         inheritance.apply();
-        // SAFETY: neither call takes a pointer that could be followed.
-        unsafe {
-            libc::setpgid(0, 0);
-            for signal in super::daemon::IGNORED {
-                libc::signal(signal, libc::SIG_DFL);
-            }
-        }
+        let _ = nix::unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0));
+        super::daemon::IGNORED.into_iter().chain(FIRST_REAL_TIME..libc::SIGRTMIN()).for_each(restore_default);
         SigSet::empty().thread_set_mask().map_err(at(Stage::Setup))?;
         let mut cause = Errno::ENOENT;
         for candidate in &candidates {
@@ -107,6 +105,13 @@ pub fn spawn(
             Err(failure)
         }
     }
+}
+
+/// By the system call, as libc refuses to touch its own signals.
+fn restore_default(signal: i32) {
+    let (default, mask_bytes) = ([0u64; 4], 8usize);
+    // SAFETY: the kernel reads at most four words, in which zeros mean `SIG_DFL`, and writes nothing.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, mask_bytes) };
 }
 
 fn candidates(program: &[u8], search: &[u8]) -> Vec<Vec<u8>> {
