@@ -3,4 +3,16 @@
 #[macro_use]
 #[path = "../harness/mod.rs"]
 mod harness;
+mod bad_input;
+mod foreground;
+mod library;
+mod liveness;
+mod output;
+mod presentation;
+mod secrets;
+mod socket;
+mod supervisor;
+mod support;
 mod trees;
+mod verbs;
+mod world;

@@ -1,0 +1,141 @@
+//! Bad input works, or gets one clear line.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use crate::harness::{Ran, Rig};
+
+#[track_caller]
+fn assert_one_line(ran: &Ran, code: i32, naming: &str) {
+    assert!(ran.code == code && ran.stdout.is_empty(), "{ran:?}");
+    assert!(ran.stderr.lines().count() == 1 && ran.stderr.contains(naming), "{ran:?}");
+}
+
+#[test]
+fn a_program_that_cannot_start_is_named_with_the_cause() {
+    let rig = Rig::new();
+    rig.shell(r"printf '#!/bin/sh\r\n' > dos; echo true > bare; chmod +x dos bare; touch plain").ok();
+    for (program, code, cause) in [
+        ("nowhere", 127, "no program `nowhere` on the PATH"),
+        ("ls -l", 127, "sh -c"),
+        ("", 127, "no program"),
+        ("./dos", 126, "line endings"),
+        ("./bare", 126, "#!"),
+        ("./plain", 126, "execute permission"),
+        ("/", 126, "Cannot run `/`"),
+    ] {
+        assert_one_line(&rig.call(&["run", "--", program]), code, cause);
+    }
+}
+
+#[test]
+fn a_missing_folder_or_file_is_named() {
+    let rig = Rig::new();
+    assert_one_line(&rig.call(&["run", "--cwd", "nowhere", "--", "true"]), 126, "nowhere");
+    assert_one_line(&rig.call(&["run", "--stdin", "nowhere", "--", "true"]), 125, "nowhere");
+    assert_one_line(&rig.call(&["run", "--stdin", ".", "--", "true"]), 125, "directory");
+    assert_one_line(&rig.call(&["batch", "nowhere"]), 125, "nowhere");
+    assert_one_line(
+        &rig.shell("mkdir gone; cd gone; rmdir ../gone; subvisor run -- true"),
+        125,
+        "current folder",
+    );
+}
+
+#[test]
+fn an_unknown_id_is_refused_by_every_verb() {
+    let rig = Rig::new();
+    rig.call(&["run", "--", "true"]).ok();
+    for id in ["t-zzzzzz", "nonsense", "", "../../etc", "t-é\n%"] {
+        for verb in ["show", "output", "wait", "stop", "events"] {
+            rig.call_json(&[verb, id]).refused("unknown_task");
+        }
+        rig.call_json(&["send", id, "hello"]).refused("unknown_task");
+        rig.call_json(&["continue", id, "hello"]).refused("unknown_task");
+        assert_one_line(&rig.call(&["show", id]), 125, "task");
+    }
+}
+
+#[test]
+fn wrong_usage_exits_with_2_and_starts_nothing() {
+    let rig = Rig::new();
+    for (line, naming) in [
+        ("run --timeout soon -- true", "30s"),
+        ("run --timeout 30 -- true", "30s"),
+        ("run --timeout 0 -- true", "timeoutMs"),
+        ("run --timeout -1 -- true", "timeoutMs"),
+        ("run --timeout 1.5 -- true", "timeoutMs"),
+        ("run --timeout 99999999999999999999h -- true", "duration"),
+        ("run --set gracems=1s -- true", "did you mean `graceMs`"),
+        ("run --set graceMs -- true", "KEY=VALUE"),
+        ("run --set maxRunning=1 -- true", "whole supervisor"),
+        ("run --env A -- true", "NAME=VALUE"),
+        ("run true", "after `--`"),
+        ("run", "after `--`"),
+        ("run --agent scripted two words", "one prompt"),
+        ("wait --timeout -5s t-1", "duration"),
+        ("stop --grace 5 t-1", "duration"),
+        ("stop", "ID"),
+        ("output t-1 --max-bytes lots", "size"),
+        ("list --status done", "completed"),
+        ("lsit", "list"),
+    ] {
+        let args: Vec<_> = line.split(' ').collect();
+        assert_one_line(&rig.call(&args), 2, naming);
+        let ran = rig.call_json(&args);
+        assert_eq!(ran.code, 2);
+        assert_fields!(ran.json(), {"error.code": "invalid_input"});
+    }
+    assert!(rig.processes().is_empty());
+}
+
+#[test]
+fn a_home_that_cannot_be_used_is_named() {
+    let rig = Rig::new();
+    rig.write("file", "");
+    // Not even root can make a folder in /proc.
+    for home in ["file", "file/below", "/proc/self/subvisor"] {
+        assert_one_line(&rig.call(&["--home", home, "run", "--", "true"]), 125, home);
+    }
+}
+
+#[test]
+fn a_home_may_be_longer_than_a_socket_path_and_not_utf8() {
+    let mut rig = Rig::new();
+    rig.home = rig.path(&"long ".repeat(40)).join(OsStr::from_bytes(b"h\xffme"));
+    assert_eq!(rig.call(&["run", "--", "subvisor", "run", "--", "echo", "hello"]).ok().stdout, "hello\n");
+    assert_fields!(rig.json(&["status"]), {"running": true});
+}
+
+#[test]
+fn arguments_variables_and_folders_need_not_be_utf8() {
+    let rig = Rig::new();
+    let ran = rig.shell(
+        r#"odd=$(printf 'a\377'); mkdir "$odd"
+           A=$odd subvisor run --cwd "$odd" --env "B=$odd" -- sh -c 'printf %s "$0$A$B$(basename "$PWD")"' "$odd""#,
+    );
+    assert_eq!(ran.ok().raw_stdout, b"a\xff".repeat(4));
+    assert!(rig.list()[0]["description"].as_str().unwrap().ends_with("a\u{fffd}"));
+    assert_one_line(&rig.shell(r#"subvisor show "$(printf '\377')""#), 2, "UTF-8");
+}
+
+#[test]
+fn closed_streams_cause_no_panic_and_no_hang() {
+    let rig = Rig::new();
+    rig.shell("subvisor run -- sh -c 'echo out; echo err >&2' <&- >&- 2>&-").ok();
+    let id = rig.first_task();
+    assert_fields!(rig.show(&id), {"result.text": "out\n"});
+    for verb in [&["list"][..], &["show", &id], &["output", &id], &["wait", &id], &["events"], &["status"]] {
+        let (_, unread) = std::io::pipe().unwrap();
+        let ran = Ran::from(rig.command(verb).stdout(unread).output().unwrap());
+        // Another test's child may hold the reading end between its fork and its exec.
+        assert!(matches!((ran.code, ran.stderr.is_empty()), (141, true) | (0, _)), "{verb:?}: {ran:?}");
+    }
+}
+
+#[test]
+fn an_endless_input_is_refused() {
+    let rig = Rig::new();
+    rig.call_json(&["run", "--background", "--stdin", "/dev/zero", "--", "true"]).refused("too_large");
+    rig.call_json(&["batch", "/dev/zero"]).refused("too_large");
+}

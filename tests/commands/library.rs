@@ -1,0 +1,64 @@
+//! The Rust client.
+
+use subvisor_protocol::messages::Filter;
+use subvisor_protocol::{Client, Code, Home, Reason, Status, TaskSpec};
+
+use crate::harness::{BINARY, Rig, procs};
+
+fn client(rig: &Rig) -> Client {
+    Client::new(Home::locate(Some(rig.home.clone())).unwrap()).with_binary(BINARY)
+}
+
+#[tokio::test]
+async fn the_client_starts_a_supervisor_and_runs_stops_and_lists_tasks() {
+    let rig = Rig::new();
+    let client = client(&rig);
+    assert!(client.status().await.unwrap().is_none());
+
+    let slow = client.start(TaskSpec::command(["sleep", "300"])).await.unwrap();
+    let quick = client.run(TaskSpec::command(["echo", "hello"])).await.unwrap();
+    assert_eq!(quick.result.unwrap().text, "hello\n");
+    let stopped = client.stop(Some(vec![slow.task]), None).await.unwrap().all().await.unwrap();
+    assert_eq!(stopped[0].record.reason, Some(Reason::Stopped));
+    assert!(!stopped[0].record.pid.is_some_and(procs::is_alive));
+
+    let listed = client.list(Filter { history: false, statuses: Vec::new() }).await.unwrap();
+    assert_eq!(
+        listed.iter().map(|record| record.status).collect::<Vec<_>>(),
+        [Status::Cancelled, Status::Completed]
+    );
+    assert!(client.shutdown().await.unwrap());
+}
+
+#[tokio::test]
+async fn calls_on_one_client_run_at_the_same_time() {
+    let rig = Rig::new();
+    let client = client(&rig);
+    let slow = client.start(TaskSpec::agent("scripted", "hang")).await.unwrap();
+    let (waited, stop) = tokio::join!(client.wait(slow), client.stop(None, None));
+    assert_eq!(waited.unwrap().record.status, Status::Cancelled);
+    assert_eq!(stop.unwrap().accepted().len(), 1);
+}
+
+#[tokio::test]
+async fn results_that_are_dropped_unacknowledged_are_offered_again() {
+    let rig = Rig::new();
+    let client = client(&rig).in_session(Some("parent".parse().unwrap()));
+    let run = client.start(TaskSpec::command(["true"])).await.unwrap();
+    assert_eq!(client.join(None).await.unwrap().results[0].record.run_id(), run);
+    assert_eq!(client.join(None).await.unwrap().acknowledge().await.unwrap()[0].record.run_id(), run);
+    assert!(client.join(None).await.unwrap().results.is_empty());
+}
+
+#[tokio::test]
+async fn refusals_are_typed() {
+    let rig = Rig::new();
+    let client = client(&rig);
+    for (spec, code) in [
+        (TaskSpec::agent("nobody", "hello"), Code::UnknownRole),
+        (TaskSpec::command([""; 0]), Code::InvalidInput),
+        (TaskSpec::command(["a\0b"]), Code::InvalidInput),
+    ] {
+        assert_eq!(client.start(spec).await.unwrap_err().code, code);
+    }
+}
