@@ -1,5 +1,18 @@
-//! Black-box tests of agents.
+//! Black-box tests of agents and sessions.
 
 #[macro_use]
 #[path = "../harness/mod.rs"]
 mod harness;
+mod batch;
+mod clocks;
+mod config;
+mod continuation;
+mod delivery;
+mod guards;
+mod nesting;
+mod queue;
+mod retention;
+mod retries;
+mod runners;
+mod sessions;
+mod support;

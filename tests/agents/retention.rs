@@ -1,0 +1,67 @@
+//! How long ended tasks are listed and kept, and how much of them.
+
+use serde_json::json;
+
+use crate::harness::{Rig, eventually};
+use crate::support::{GATE, id, ids};
+
+#[test]
+fn an_unread_result_leaves_the_list_but_outlasts_clean_up_and_a_restart() {
+    let rig = Rig::with_limits(json!({"taskCleanupDelayMs": "50ms"}));
+    let id = rig.start_script(&["--session", "s"], "answer kept");
+    eventually("it leaves the list", || rig.json(&["list"]) == json!([]));
+    rig.call(&["shutdown"]).ok();
+    assert_eq!(ids(&rig.list()), [&id]);
+    assert_fields!(rig.show(&id), {"result.text": "kept", "delivered": false});
+    assert_eq!(ids(&rig.join("s")), [&id]);
+}
+
+#[test]
+fn stop_reports_a_task_that_is_pruned_at_once() {
+    let rig = Rig::with_limits(json!({"taskCleanupDelayMs": "0ms", "retentionMs": "0ms"}));
+    let id = rig.start_script(&[], "hang");
+    assert_fields!(rig.json(&["stop", &id]), {"id": id, "reason": "stopped"});
+}
+
+#[test]
+fn an_old_task_goes_with_its_logs_and_is_then_known_as_expired() {
+    let rig = Rig::with_limits(json!({"retentionMs": "50ms"}));
+    let task = rig.play(&[], "say text; answer old");
+    eventually("it is removed", || rig.list().is_empty());
+    rig.call_json(&["show", id(&task)]).refused("expired");
+    assert_eq!(std::fs::read_dir(rig.home.join("logs")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_task_that_is_continued_outlasts_its_first_runs_clean_up_and_retention() {
+    let rig = Rig::new();
+    let (first, witness) = (rig.play(&[], "checkpoint c; answer one"), rig.play(&[], "answer later"));
+    rig.call(&["continue", "--background", id(&first), GATE]).ok();
+    rig.configure(r#"{"background_task": {"taskCleanupDelayMs": "1ms", "retentionMs": "1ms"}}"#);
+    rig.call(&["run", "--", "true"]).ok();
+    eventually("a younger task is removed", || rig.call(&["show", id(&witness)]).code == 125);
+    assert_fields!(rig.json(&["list"])[0], {"id": first["id"], "run": 2});
+    assert_fields!(rig.json(&["show", id(&first), "--run", "1"]), {"result.text": "one"});
+}
+
+#[test]
+fn over_the_size_cap_the_oldest_logs_go_first() {
+    let rig = Rig::with_limits(json!({"maxStoreBytes": "5MB"}));
+    let [old, middle, new] = [(); 3].map(|()| rig.json(&["run", "--", "head", "-c", "2000000", "/dev/zero"]));
+    eventually("the oldest log goes", || rig.call(&["output", id(&old)]).code == 125);
+    rig.call_json(&["output", id(&old)]).refused("expired");
+    assert_fields!(rig.show(id(&old)), {"status": "completed"});
+    for task in [middle, new] {
+        assert_eq!(rig.call(&["output", id(&task)]).ok().stdout.len(), 2_000_000);
+    }
+}
+
+#[test]
+fn no_size_cap_takes_an_undelivered_result() {
+    let rig = Rig::with_limits(json!({"maxStoreBytes": 256}));
+    let owed = rig.start_script(&["--session", "s"], "answer kept");
+    rig.wait(&owed);
+    rig.play(&[], "answer delivered");
+    eventually("the delivered task goes", || rig.list().len() == 1);
+    assert_fields!(rig.join("s")[0], {"id": owed, "result.text": "kept"});
+}
