@@ -141,6 +141,8 @@ pub enum Notice {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
+    /// A worker is used again, so a late word about its last job must not pass for news of the next.
+    pub of: Option<AttemptId>,
     pub program: Option<ProcessId>,
     pub started_at: Option<Timestamp>,
     pub tally: Tally,

@@ -118,7 +118,13 @@ impl Run {
         if !invocation.keep_stdin_open {
             feed.close();
         }
-        let state = Report { program: ProcessId::of(pid), started_at, tally: job.tally, ..Report::default() };
+        let state = Report {
+            of: Some(job.id),
+            program: ProcessId::of(pid),
+            started_at,
+            tally: job.tally,
+            ..Report::default()
+        };
         let around = Surroundings {
             output: Output::new(home, job.id.run, &job.limits, secrets, job.id.attempt > 1),
             reporter: Reporter::new(state, &job.limits),

@@ -174,7 +174,8 @@ impl Worker<'_> {
 
     fn end(&mut self, id: AttemptId, ending: Ending, relays: Vec<Relay>) -> Phase {
         crash_point!("worker-before-ending");
-        let ending = Box::new(ending);
+        let mut ending = Box::new(ending);
+        ending.report.of = Some(id);
         self.link.send(&Notice::Ended(ending.clone()));
         crash_point!("worker-after-ending");
         Phase::Ended(id, ending, relays)

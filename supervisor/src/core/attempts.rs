@@ -16,6 +16,11 @@ impl Core {
         (attempt.worker == worker && !matches!(attempt.contact, Contact::Lost { .. })).then_some(id)
     }
 
+    /// As [`Self::task_held_by`], if it is this attempt that the worker speaks of.
+    fn task_meant_by(&self, worker: WorkerId, attempt: Option<AttemptId>) -> Option<TaskId> {
+        self.task_held_by(worker).filter(|id| Some(self.tasks[id].entry.attempt_id()) == attempt)
+    }
+
     /// The store knows who holds the job.
     pub(super) fn clear_to_go(&mut self, worker: WorkerId) {
         let Some(id) = self.task_held_by(worker) else { return };
@@ -33,10 +38,9 @@ impl Core {
         let order = match (&attempt.stop, attempt.contact) {
             (_, Contact::Lost { .. }) | (None, Contact::Uncleared) => return,
 
-            (Some(stop), _) => Order::Stop {
-                verdict: stop.verdict.clone(),
-                grace: stop.grace.map(|grace| grace.saturating_sub(self.now.tick.since(stop.at))),
-            },
+            (Some(stop), _) => {
+                Order::Stop { verdict: stop.verdict.clone(), grace: stop.grace_left(self.now.tick) }
+            }
             (None, _) => Order::Go,
         };
         let messages = task.messages.iter().map(|(call, _, text)| Order::Message(*call, text.clone()));
@@ -45,16 +49,17 @@ impl Core {
     }
 
     pub(super) fn rejoined(&mut self, worker: WorkerId, holding: Option<AttemptId>) {
-        match self.task_held_by(worker).filter(|id| Some(self.tasks[id].entry.attempt_id()) == holding) {
+        self.retire(worker.process);
+        match self.task_meant_by(worker, holding) {
             Some(id) => self.send_orders(id),
-            None if self.staff.is_finishing(worker) => self.retire(worker.process),
+            None if self.staff.is_finishing(worker) => {}
             // Its job was never stored, or its ending already is.
             None => self.order(worker, Order::Dismiss),
         }
     }
 
     pub(super) fn reported(&mut self, worker: WorkerId, mut report: Report) {
-        let Some(id) = self.task_held_by(worker) else { return };
+        let Some(id) = self.task_meant_by(worker, report.of) else { return };
         let verdict = report.verdict.take();
         let tally = self.absorb(id, report);
         if let Some(verdict) = verdict {
@@ -133,7 +138,7 @@ impl Core {
     }
 
     pub(super) fn attempt_ended(&mut self, worker: WorkerId, ending: Ending) {
-        if let Some(id) = self.task_held_by(worker) {
+        if let Some(id) = self.task_meant_by(worker, ending.report.of) {
             self.relieve(worker, ending.reusable);
             self.take_ending(id, ending);
         }

@@ -122,9 +122,9 @@ impl Core {
                     run(Kind::WorkerSilent, Some(heard));
                     let grace = stop.grace.unwrap_or_default();
                     let slack = LADDER_SLACK + if attempt.killing { KILL_PATIENCE } else { Duration::ZERO };
-                    let sought = if let Contact::Sought(at) = contact { at } else { stop.at };
+
                     clocks.push(Running {
-                        until: (stop.at + grace).max(sought) + slack,
+                        until: stop.at + grace + slack,
                         kind: Kind::LadderStuck,
                         since: heard,
                     });

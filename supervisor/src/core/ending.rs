@@ -35,7 +35,7 @@ impl Core {
             }
             State::Closing { stop, .. } => stop.is_none() && stop.replace(verdict.clone()).is_none(),
             State::Held(attempt) => match &mut attempt.stop {
-                Some(stop) if grace.zip(stop.grace).is_some_and(|(new, old)| now + new < stop.at + old) => {
+                Some(stop) if grace.is_some() && grace < stop.grace_left(now) => {
                     (stop.at, stop.grace) = (now, own_grace);
                     false
                 }

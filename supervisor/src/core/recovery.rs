@@ -95,6 +95,10 @@ impl Core {
             }
             State::Held(attempt) => {
                 attempt.contact = Contact::Sought(now.tick);
+                // The worker may never have got the order, so its time to obey starts now.
+                if let Some(stop) = &mut attempt.stop {
+                    (stop.grace, stop.at) = (stop.grace_left(now.tick), now.tick);
+                }
                 let worker = attempt.worker;
                 self.staff.put_on(worker, id);
                 self.occupy(id);

@@ -135,6 +135,12 @@ pub struct Stop {
     pub grace: Option<Duration>,
 }
 
+impl Stop {
+    pub fn grace_left(&self, now: Tick) -> Option<Duration> {
+        self.grace.map(|grace| grace.saturating_sub(now.since(self.at)))
+    }
+}
+
 /// A task in memory.
 pub struct Live {
     pub entry: Entry,
