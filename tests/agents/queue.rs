@@ -94,6 +94,7 @@ fn the_key_of_a_failed_task_starts_a_new_one() {
 #[test]
 fn a_foreground_command_that_a_key_names_prints_its_stored_output() {
     let rig = Rig::new();
-    let outputs = [(); 2].map(|()| rig.call(&["run", "--key", "k", "--", "seq", "20000"]).ok().stdout);
-    assert!(outputs[0] == outputs[1] && rig.list().len() == 1);
+    let [first, second] = [(); 2]
+        .map(|()| rig.call(&["run", "--key", "k", "--", "sh", "-c", "seq 20000; echo aside >&2"]).ok());
+    assert!(first.stdout == second.stdout && second.stderr == "aside\n" && rig.list().len() == 1);
 }

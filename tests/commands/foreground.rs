@@ -173,3 +173,44 @@ fn ctrl_c_takes_a_run_out_of_the_queue() {
     assert_ne!(Ran::of(run).code, 0);
     assert_fields!(rig.wait(rig.list()[1]["id"].as_str().unwrap()), {"status": "cancelled", "startedAt": null});
 }
+
+#[test]
+fn one_sigterm_ends_a_call_and_its_tasks_although_its_reader_has_stalled() {
+    let rig = Rig::new();
+    let flood = r#"{"command": ["seq", "300000"], "set": {"maxResultBytes": "2MB"}}"#;
+    rig.write("jobs", format!("{flood}\n{}", r#"{"command": ["sleep", "300"]}"#));
+    let calls =
+        [&["run", "--", "yes"][..], &["batch", "jobs"], &["run", "--runner", "text", "--", "seq", "300000"]];
+    let stalled = calls.map(|args| {
+        let mut call = rig.spawn(args);
+        next_line(&mut call);
+        call
+    });
+    eventually("the pipe of `yes` is full", || rig.list()[0]["outputBytes"].as_u64() > Some(100_000));
+    stalled.iter().for_each(|call| assert!(rig.signal(call.id() as i32, SIGTERM)));
+    for mut call in stalled {
+        eventually("it exits", || call.try_wait().unwrap().is_some());
+    }
+    rig.assert_no_programs();
+}
+
+#[test]
+fn streams_that_lead_to_one_place_keep_their_order_and_are_stored_apart() {
+    let rig = Rig::new();
+    // The pipe is full from the start, so all four lines are on their way together.
+    let script = "head -c 65536 /dev/zero; subvisor run --stdin - -- sh -c 'while read to; do echo $to >&$to; done' 2>&1";
+    let run = rig.program("sh").args(["-c", script]).stdin(Stdio::piped()).spawn().unwrap();
+    let id = rig.first_task();
+    for (count, stream) in (1..).zip([1, 2, 1, 2]) {
+        writeln!(run.stdin.as_ref().unwrap(), "{stream}").unwrap();
+        rig.has_written(&id, 2 * count);
+    }
+    assert_eq!(Ran::of(run).ok().stdout.trim_start_matches('\0'), "1\n2\n1\n2\n");
+    assert_eq!(rig.call(&["output", "--stderr", &id]).stdout, "2\n2\n");
+}
+
+#[test]
+fn a_reader_that_has_had_enough_gets_no_complaint() {
+    let ran = Rig::new().shell("subvisor run -- yes | head -1");
+    assert_eq!((&*ran.stdout, &*ran.stderr), ("y\n", ""));
+}

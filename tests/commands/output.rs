@@ -70,6 +70,7 @@ fn output_gives_either_stream_from_any_offset() {
     );
     assert_fields!(page(&["--stderr"]), {"content": "oops", "totalBytes": 4});
     assert_fields!(page(&["--offset", "1", "--max-bytes", "4"]), {"content": "é", "nextOffset": 3});
+    assert_fields!(page(&["--max-bytes", "0"]), {"content": "", "nextOffset": 0, "totalBytes": 6});
     assert_fields!(page(&["--offset", "99"]), {"content": "", "totalBytes": 6});
 }
 

@@ -14,6 +14,8 @@ use super::BY_SIGNAL;
 
 /// `… | head -1` leaves just as a short task ends, which must not turn its success into a stop.
 const READER_ALLOWANCE: Duration = Duration::from_millis(250);
+/// Once its tasks are stopped, how long an interrupted call waits for a reader that has stalled.
+const STALL_ALLOWANCE: Duration = Duration::from_secs(2);
 
 pub struct Attendant {
     interrupt: Signal,
@@ -44,8 +46,14 @@ impl Attendant {
         }
     }
 
+    /// Lets signals end this process again, as no handler can interrupt a write that blocks.
+    pub fn leave(self) {
+        [nix::libc::SIGINT, nix::libc::SIGTERM].into_iter().for_each(subvisor_worker::os::restore_default);
+    }
+
     /// Does `work`, which waits for the `owned` tasks. The first signal stops them, the second
     /// allows no more grace, and the third exits. `unwritable` is told when stdout has failed.
+    /// `work` must not block this thread.
     pub async fn during<T>(
         &mut self,
         client: &Client,
@@ -55,7 +63,7 @@ impl Attendant {
     ) -> T {
         let stop = |grace| {
             let (client, owned) = (client.clone(), owned.clone());
-            tokio::spawn(async move { client.stop(Some(owned), grace).await.map(drop) });
+            tokio::spawn(async move { client.stop(Some(owned), grace).await?.all().await.map(drop) })
         };
         let react = async {
             let signal = tokio::select! {
@@ -66,10 +74,20 @@ impl Attendant {
             if owned.is_empty() {
                 return signal;
             }
-            stop(None);
-            self.signalled().await;
-            stop(Some(Duration::ZERO));
-            self.signalled().await
+            let stopping = stop(None);
+            let stalled = async {
+                let _ = stopping.await;
+                tokio::time::sleep(STALL_ALLOWANCE).await
+            };
+            let insisted = async {
+                self.signalled().await;
+                stop(Some(Duration::ZERO));
+                self.signalled().await
+            };
+            tokio::select! {
+                () = stalled => signal,
+                signal = insisted => signal,
+            }
         };
         tokio::select! {
             biased;

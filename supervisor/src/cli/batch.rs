@@ -10,12 +10,14 @@ use subvisor_protocol::limits::{Key, parse_setting};
 use subvisor_protocol::messages::Batch;
 use subvisor_protocol::text::{harmless, quote};
 use subvisor_protocol::units::Usd;
-use subvisor_protocol::{Bytes, Code, Permissions, Runner, Scope, Status, Task, TaskSpec, Usage, Work};
+use subvisor_protocol::{
+    Bytes, Code, Permissions, RunId, Runner, Scope, Status, Task, TaskSpec, Usage, Work,
+};
 use tokio::sync::Notify;
 
 use super::attend::{self, Attendant};
 use super::options::{self, Options, Setting, setting};
-use super::{Context, Outcome, exit_code, print};
+use super::{Context, Failure, Outcome, exit_code, print};
 
 /// Run many tasks from a file of JSON lines, and wait for them all
 #[derive(clap::Args)]
@@ -78,25 +80,26 @@ impl Args {
         };
         let mut attendant = Attendant::new()?;
         let mut watch = attendant.or_exit(context.client.batch(specs, batch)).await?;
-        let mut lines_of = HashMap::<_, Vec<_>>::new();
+        let mut report = Report::new(lines.len(), context.json);
         watch
             .accepted()
             .iter()
             .zip(&lines)
-            .for_each(|(each, line)| lines_of.entry(each.run).or_default().push(*line));
+            .for_each(|(each, line)| report.lines_of.entry(each.run).or_default().push(*line));
 
-        let (owned, unwritable, mut report) =
-            (attend::owned(&watch), Notify::new(), Report::new(lines.len()));
+        let (owned, unwritable) = (attend::owned(&watch), Notify::new());
         let follow = async {
             while !watch.remaining().is_empty() {
-                for task in watch.next(None, u32::MAX).await? {
-                    report.add(context, &task, &lines_of[&task.record.run_id()])?;
-                }
+                let tasks = watch.next(None, u32::MAX).await?;
+                // On another thread, so that a stalled reader cannot keep Ctrl-C from the tasks.
+                let write = move || tasks.iter().try_for_each(|task| report.add(task)).map(|()| report);
+                report = tokio::task::spawn_blocking(write).await.map_err(std::io::Error::from)??;
                 watch.acknowledge().await?;
             }
-            Outcome::Ok(0)
+            Ok::<_, Failure>(report)
         };
-        attendant.during(&context.client, owned, &unwritable, follow).await?;
+        let report = attendant.during(&context.client, owned, &unwritable, follow).await?;
+        attendant.leave();
         report.bar.finish_and_clear();
         if !context.json {
             print::note(report.totals());
@@ -106,6 +109,9 @@ impl Args {
 }
 
 struct Report {
+    json: bool,
+    /// Lines with the same key share a task.
+    lines_of: HashMap<RunId, Vec<u64>>,
     bar: ProgressBar,
     counts: BTreeMap<Status, usize>,
     spent: Usage,
@@ -114,27 +120,33 @@ struct Report {
 }
 
 impl Report {
-    fn new(lines: usize) -> Self {
+    fn new(lines: usize, json: bool) -> Self {
         let style = ProgressStyle::with_template("{bar:24} {pos}/{len} {elapsed} {wide_msg}")
             .expect("the template is valid");
         let bar = ProgressBar::new(lines as u64).with_style(style);
         if !bar.is_hidden() {
             bar.enable_steady_tick(std::time::Duration::from_millis(250));
         }
-        Self { bar, counts: BTreeMap::new(), spent: Usage::default(), first_failure: None }
+        Self {
+            json,
+            lines_of: HashMap::new(),
+            bar,
+            counts: BTreeMap::new(),
+            spent: Usage::default(),
+            first_failure: None,
+        }
     }
 
-    /// Lines with the same key share a task.
-    fn add(&mut self, context: &Context, task: &Task, lines: &[u64]) -> std::io::Result<()> {
+    fn add(&mut self, task: &Task) -> std::io::Result<()> {
         let record = &task.record;
         self.spent = self.spent.plus(record.usage);
-        for &line in lines {
+        for &line in &self.lines_of[&record.run_id()] {
             *self.counts.entry(record.status).or_default() += 1;
             if record.status != Status::Completed {
                 self.first_failure = self.first_failure.into_iter().chain([(line, exit_code(record))]).min();
             }
             self.bar.suspend(|| {
-                if context.json {
+                if self.json {
                     return print::json(&Numbered { line, task: task.flat() });
                 }
                 if record.status != Status::Completed {
@@ -175,7 +187,11 @@ fn parse(file: &[u8]) -> Result<(Vec<u64>, Vec<TaskSpec>), subvisor_protocol::Er
 
 fn spec(text: &str) -> Result<TaskSpec, String> {
     if !text.starts_with('{') {
-        return Err(r#"each line must be one JSON object, as in {"command": ["ls", "-l"]}"#.into());
+        let way_out =
+            if text.starts_with('[') { "; `jq -c '.[]'` turns an array into such lines" } else { "" };
+        return Err(format!(
+            r#"each line must be one JSON object, as in {{"command": ["ls", "-l"]}}{way_out}"#
+        ));
     }
     let line: Line = serde_json::from_str(text)
         .map_err(|error| error.to_string().replace(" at line 1 column ", " at column "))?;

@@ -1,5 +1,7 @@
 //! `output`.
 
+use std::io::{self, Write};
+
 use serde::Serialize;
 use subvisor_protocol::messages::{OutputQuery, Page, Target};
 use subvisor_protocol::units::parse_size;
@@ -43,7 +45,7 @@ struct Json {
     status: Status,
 }
 
-fn print_json(content: &[u8], page: &Page) -> std::io::Result<()> {
+fn print_json(content: &[u8], page: &Page) -> io::Result<()> {
     let Page { total_bytes, dropped_bytes, status, .. } = *page;
     print::json(&Json {
         content: String::from_utf8_lossy(content).into(),
@@ -64,7 +66,7 @@ impl Args {
         let last = read(context, query, |content, page| match (context.json, follow) {
             (false, _) => print::bytes(content),
             (true, true) => print_json(content, page),
-            (true, false) => std::io::Write::write_all(&mut whole, content),
+            (true, false) => whole.write_all(content),
         })
         .await?;
         match (context.json, follow) {
@@ -76,10 +78,13 @@ impl Args {
     }
 }
 
-pub async fn print_whole(context: &Context, run: RunId) -> Result<(), Failure> {
+pub async fn print_whole(context: &Context, run: RunId, with_stderr: bool) -> Result<(), Failure> {
     let query =
-        OutputQuery { target: run.into(), stderr: false, offset: 0, max_bytes: u64::MAX, follow: false };
-    let last = read(context, query, |content, _| print::bytes(content)).await?;
+        |stderr| OutputQuery { target: run.into(), stderr, offset: 0, max_bytes: u64::MAX, follow: false };
+    let last = read(context, query(false), |content, _| print::bytes(content)).await?;
+    if with_stderr {
+        read(context, query(true), |content, _| print::Stream(io::stderr()).write_all(content)).await?;
+    }
     Ok(print::end_line(&last.content.0, false)?)
 }
 
@@ -87,13 +92,17 @@ pub async fn print_whole(context: &Context, run: RunId) -> Result<(), Failure> {
 async fn read(
     context: &Context,
     mut query: OutputQuery,
-    mut emit: impl FnMut(&[u8], &Page) -> std::io::Result<()>,
+    mut emit: impl FnMut(&[u8], &Page) -> io::Result<()>,
 ) -> Result<Page, Failure> {
     let is_bounded = query.max_bytes != u64::MAX;
     let (mut previous, mut end) = (None::<Page>, u64::MAX);
     loop {
         let mut page = context.client.output(query.clone()).await?;
         query.target = page.run.into();
+        // The supervisor gives at least one character, so that small pages get anywhere.
+        if query.max_bytes == 0 {
+            page.content.0.clear();
+        }
         let gap = page.offset.saturating_sub(query.offset);
         match previous {
             // An agent's answer follows its text so far, and has offsets of its own.

@@ -139,13 +139,10 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
     let passes_through = is_command && !context.json;
     let (mut readers, mut streams) = (Vec::new(), Vec::new());
     if passes_through || stdin.is_some() {
-        for _ in 0..2 {
-            let (reader, writer) = io::pipe()
-                .map_err(|error| Code::Unavailable.because(format!("cannot make a pipe: {error}")))?;
-            readers.extend(passes_through.then(|| OwnedFd::from(reader)));
-            streams.push(writer.into());
-        }
-        streams.extend(stdin);
+        let (out, err) = relay::pipes()
+            .map_err(|error| Code::Unavailable.because(format!("cannot make a pipe: {error}")))?;
+        readers.extend([out.reader, err.reader].into_iter().filter(|_| passes_through));
+        streams.extend([out.writer, err.writer].into_iter().chain(stdin));
     }
     let mut attendant = Attendant::new()?;
     let mut watch = attendant.or_exit(context.client.attend(spec, streams)).await?;
@@ -169,36 +166,31 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
         return Err(Code::Unavailable.because("the supervisor named no task").into());
     };
 
-    let written = async {
-        match (context.json, passes_through && accepted.fresh) {
-            (true, _) => print::json(&task.flat())?,
-            (false, true) => copied.or_else(|error| {
-                if task.record.status == Status::Cancelled && error.kind() == io::ErrorKind::BrokenPipe {
-                    Ok(())
-                } else {
-                    Err(error)
-                }
-            })?,
-            (false, false) => print_answer(context, task).await?,
-        }
-        watch.acknowledge().await.map_err(Failure::from)
-    };
-    attendant.or_exit(written).await?;
-    // A command that fails has spoken for itself, as it would in a shell.
-    if !context.json
-        && (task.record.reason.is_some_and(|reason| reason != Reason::Exit)
-            || !task.record.survivors.is_empty())
-    {
-        print::note(print::summary(&task.record));
+    attendant.leave();
+    let record = &task.record;
+    let lost_reader = record.status == Status::Cancelled
+        && copied.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe);
+    match (context.json, passes_through && accepted.fresh) {
+        (true, _) => print::json(&task.flat())?,
+        (false, true) if lost_reader => {}
+        (false, true) => copied?,
+        (false, false) => print_answer(context, task).await?,
     }
-    Ok(exit_code(&task.record))
+    watch.acknowledge().await?;
+    // A command that fails, or whose reader has had enough, needs no more said than in a shell.
+    let is_plain = |reason| reason == Reason::Exit || reason == Reason::Stopped && lost_reader;
+    if !context.json && (!record.reason.is_none_or(is_plain) || !record.survivors.is_empty()) {
+        print::note(print::summary(record));
+    }
+    Ok(exit_code(record))
 }
 
-/// The whole answer, which the result may hold only the ends of.
+/// The whole answer, which the result may hold only the ends of, or a command's stored streams.
 async fn print_answer(context: &Context, task: &Task) -> Result<(), Failure> {
     let is_cut = task.result.as_ref().is_some_and(|result| result.truncated);
-    if is_cut && (task.record.status == Status::Completed || task.record.kind == Kind::Command) {
-        match output::print_whole(context, task.record.run_id()).await {
+    let is_command = task.record.kind == Kind::Command;
+    if is_command || is_cut && task.record.status == Status::Completed {
+        match output::print_whole(context, task.record.run_id(), is_command).await {
             Err(Failure::Refused(error)) if error.code == Code::Expired => {}
             printed => return printed,
         }

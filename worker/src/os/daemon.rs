@@ -57,6 +57,13 @@ pub fn detach() -> io::Result<()> {
 /// A closed pipe or a file size limit is an error to handle, not a reason to die.
 pub(super) const IGNORED: [i32; 2] = [libc::SIGPIPE, libc::SIGXFSZ];
 
+/// Gives a signal its default action. It is the bare system call, as libc refuses to touch its own signals.
+pub fn restore_default(signal: i32) {
+    let (default, mask_bytes) = ([0u64; 4], 8usize);
+    // SAFETY: the kernel reads at most four words, in which zeros mean `SIG_DFL`, and writes nothing.
+    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, mask_bytes) };
+}
+
 pub fn leave_session() {
     // It fails only for a group's leader, which was put there on purpose.
     let _ = unistd::setsid();

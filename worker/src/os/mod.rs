@@ -9,7 +9,8 @@ pub mod tree;
 
 pub use children::{Change, Children, reap};
 pub use daemon::{
-    Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, set_name, silence,
+    Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, restore_default, set_name,
+    silence,
 };
 pub(crate) use spawn::{SpawnError, Stage, spawn};
 

@@ -65,7 +65,10 @@ pub fn spawn(
         nix::unistd::chdir(cwd.as_c_str()).map_err(at(Stage::Folder))?;
         inheritance.apply();
         let _ = nix::unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0));
-        super::daemon::IGNORED.into_iter().chain(FIRST_REAL_TIME..libc::SIGRTMIN()).for_each(restore_default);
+        super::daemon::IGNORED
+            .into_iter()
+            .chain(FIRST_REAL_TIME..libc::SIGRTMIN())
+            .for_each(super::restore_default);
         SigSet::empty().thread_set_mask().map_err(at(Stage::Setup))?;
         let mut cause = Errno::ENOENT;
         for candidate in &candidates {
@@ -105,13 +108,6 @@ pub fn spawn(
             Err(failure)
         }
     }
-}
-
-/// By the system call, as libc refuses to touch its own signals.
-fn restore_default(signal: i32) {
-    let (default, mask_bytes) = ([0u64; 4], 8usize);
-    // SAFETY: the kernel reads at most four words, in which zeros mean `SIG_DFL`, and writes nothing.
-    unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, mask_bytes) };
 }
 
 fn candidates(program: &[u8], search: &[u8]) -> Vec<Vec<u8>> {
