@@ -23,6 +23,10 @@ impl Home {
     /// `subvisor` under the XDG state folder.
     pub fn locate(given: Option<PathBuf>) -> Result<Self> {
         if let Some(root) = given.or_else(|| variable(Self::VARIABLE)) {
+            // No shell expands `--home=~/x`, or a variable in a host's settings file.
+            let expanded =
+                root.strip_prefix("~").ok().and_then(|rest| Some(std::env::home_dir()?.join(rest)));
+            let root = expanded.unwrap_or(root);
             let root = std::path::absolute(&root).map_err(|error| unusable(&root, error))?;
             return Ok(Self::new(root.clone(), root.join(Self::CONFIG)));
         }

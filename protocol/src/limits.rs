@@ -166,6 +166,7 @@ impl Key {
         let Definition { unit, min, can_be_off, .. } = *self.definition();
         let wrong = |why: String| Code::InvalidInput.because(format!("{self}: {why}"));
         let text = text.trim();
+        let text = text.strip_prefix('$').filter(|_| unit == Unit::Dollars).unwrap_or(text);
         let bare = text.parse::<f64>().ok().filter(|number| number.is_finite() && *number >= 0.0);
         let amount = match (unit, text, bare) {
             (Unit::Flag, "true" | "on", _) => 1,

@@ -127,3 +127,16 @@ fn a_project_folders_file_is_never_read() {
     rig.write("config.jsonc", "wrong");
     rig.call(&["run", "--", "true"]).ok();
 }
+
+#[test]
+fn figures_are_read_as_people_and_programs_write_them_and_are_never_shown_cut() {
+    let rig = Rig::with_config(
+        r#"{"background_task": {"maxCostUsd": "$2.50", "modelConcurrency": {"acme/big": 2.0}},
+            "prices": {"acme/a-model-with-a-long-name": {"input": 1.25, "output": 75.5}}}"#,
+    );
+    let table = rig.call(&["config", "show"]).ok().stdout;
+    assert!(
+        ["$2.50", r#""acme/big":2"#, "1.25", "75.5"].iter().all(|figure| table.contains(figure)),
+        "{table}"
+    );
+}

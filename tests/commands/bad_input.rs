@@ -139,3 +139,9 @@ fn an_endless_input_is_refused() {
     rig.call_json(&["run", "--background", "--stdin", "/dev/zero", "--", "true"]).refused("too_large");
     rig.call_json(&["batch", "/dev/zero"]).refused("too_large");
 }
+
+#[test]
+fn a_tilde_that_no_shell_expanded_is_the_users_folder() {
+    let rig = Rig::new();
+    assert_fields!(rig.json(&["--home=~/home", "status"]), {"home": rig.home});
+}

@@ -132,6 +132,7 @@ struct Actor {
 
 /// Plays the script that arrives on stdin, and gives the exit code.
 pub fn play() -> i32 {
+    crate::os::set_name(c"scripted");
     let (post, inbox) = mpsc::channel();
     // Blocked for the reading thread from its birth, so that `deaf` can block them for the process.
     let signals = [Signal::SIGINT, Signal::SIGTERM].into_iter().collect::<SigSet>();

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value, json};
 use subvisor_protocol::limits::{Key, Limits};
+use subvisor_protocol::text::clip;
 
 use super::table::{self, Column};
 use super::{Context, Outcome, print};
@@ -92,14 +93,15 @@ impl Args {
                         Column::new(
                             "KEY",
                             values.iter().map(|shown| shown.path.trim_start_matches("background_task.")),
-                        ),
+                        )
+                        .whole(),
                         Column::new(
                             "FROM",
                             values.iter().map(|shown| {
                                 shown.line.map_or("default".into(), |line| format!("file line {line}"))
                             }),
                         ),
-                        Column::new("VALUE", values.iter().map(|shown| &shown.text)),
+                        Column::new("VALUE", values.iter().map(|shown| &shown.text)).whole(),
                     ]))?;
                 }
             }
@@ -129,7 +131,7 @@ fn values(config: &Config, agent: Option<&str>) -> subvisor_protocol::Result<Vec
     };
     let mut values: Vec<_> = Key::ALL.iter().map(in_force).collect();
     let plain = |path: String, value: Value| Shown {
-        text: value.as_str().map_or_else(|| value.to_string(), Into::into),
+        text: value.as_str().map_or_else(|| value.to_string(), |text| clip(text, 200).into()),
         line: line(&path),
         value,
         path,

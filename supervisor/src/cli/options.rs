@@ -19,7 +19,7 @@ pub type Setting = (Key, Amount);
 #[derive(clap::Args, Default)]
 pub struct Options {
     /// What to call the task in lists and results
-    #[arg(long, value_name = "TEXT")]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub description: Option<String>,
     /// Run in this folder
     #[arg(long, value_name = "DIR")]

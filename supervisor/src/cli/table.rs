@@ -15,6 +15,7 @@ pub struct Column {
     cells: Vec<(Style, String)>,
     right_aligned: bool,
     optional: bool,
+    whole: bool,
 }
 
 impl Column {
@@ -24,7 +25,7 @@ impl Column {
 
     pub fn styled(title: &'static str, cells: impl Iterator<Item = (Style, String)>) -> Self {
         let cells = cells.map(|(style, text)| (style, harmless(&text).into_owned())).collect();
-        Self { title, cells, right_aligned: false, optional: false }
+        Self { title, cells, right_aligned: false, optional: false, whole: false }
     }
 
     pub fn right_aligned(self) -> Self {
@@ -34,6 +35,11 @@ impl Column {
     /// Left out where it is empty, or there is no room.
     pub fn optional(self) -> Self {
         Self { optional: true, ..self }
+    }
+
+    /// Never cut, for text that would mislead in part. Its lines may be too long instead.
+    pub fn whole(self) -> Self {
+        Self { whole: true, ..self }
     }
 
     fn width(&self) -> usize {
@@ -87,7 +93,7 @@ pub fn render(mut columns: Vec<Column>) -> String {
             let (style, text) = row
                 .checked_sub(1)
                 .map_or((BOLD, column.title), |row| (column.cells[row].0, &column.cells[row].1));
-            let text = fit(text, width);
+            let text = if column.whole { text.into() } else { fit(text, width) };
             let padding =
                 " ".repeat(if place + 1 == columns.len() { 0 } else { width.saturating_sub(text.width()) });
             let (before, after) = if column.right_aligned { (&*padding, "") } else { ("", &*padding) };

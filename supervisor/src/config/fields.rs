@@ -302,5 +302,6 @@ fn read_dollars(node: &Node) -> Parsed<f64> {
 }
 
 fn read_count(node: &Node) -> Parsed<u64> {
-    node.scalar()?.parse().map_err(|_| node.must_be("a whole number; 0 is unlimited"))
+    let count = Key::DefaultConcurrency.parse(&node.scalar()?);
+    count.map(Option::unwrap_or_default).map_err(|_| node.must_be("a whole number; 0 is unlimited"))
 }
