@@ -198,9 +198,10 @@ impl Reason {
 impl Limits {
     /// The verdict on a task that has spent this much, with its descendants, if it reaches a cap.
     pub fn overspent(&self, spent: Usage) -> Option<Verdict> {
+        let reaches = |key, figure| self.get(key).is_some_and(|cap| figure >= cap);
         let (what, key) = match spent.cost_usd {
-            Some(cost) if cost.0 >= self.cap(Key::MaxCostUsd) => (cost.to_string(), Key::MaxCostUsd),
-            _ if spent.tokens() >= self.cap(Key::MaxTokens) => {
+            Some(cost) if reaches(Key::MaxCostUsd, cost.0) => (cost.to_string(), Key::MaxCostUsd),
+            _ if reaches(Key::MaxTokens, spent.tokens()) => {
                 (format!("{} tokens", spent.tokens()), Key::MaxTokens)
             }
             _ => return None,
