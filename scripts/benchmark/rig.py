@@ -1,0 +1,132 @@
+"""Running and timing subvisor and its peer, each with a scratch folder of its own."""
+
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+QUIET = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+
+
+@dataclass
+class Program:
+    path: str
+    env: dict[str, str]
+
+    def spawn(self, *args: str) -> int:
+        return os.posix_spawn(self.path, [self.path, *args], self.env, file_actions=QUIET)
+
+    def seconds(self, *args: str) -> float:
+        began = time.perf_counter()
+        _, status = os.waitpid(self.spawn(*args), 0)
+        elapsed = time.perf_counter() - began
+        if status != 0:
+            raise RuntimeError(f"{self.path} {' '.join(args)} ended with status {status}")
+        return elapsed
+
+    def text(self, *args: str) -> str:
+        command = [self.path, *args]
+        return subprocess.run(command, env=self.env, capture_output=True, text=True, check=False).stdout.strip()
+
+    def json(self, *args: str) -> Any:
+        return json.loads(self.text("--json", *args))
+
+
+@dataclass
+class Rig:
+    folder: Path
+    build: Path
+    env: dict[str, str]
+
+    def program(self, name: str) -> Program:
+        return Program(shutil.which(name) or name, self.env)
+
+    @property
+    def subvisor(self) -> Program:
+        return Program(str(self.build / "subvisor"), self.env)
+
+    @property
+    def tsp(self) -> Program:
+        return self.program("tsp")
+
+    def start(self, *args: str) -> Any:
+        """The record of a task that is started in the background."""
+        return self.subvisor.json("run", "--background", *args)
+
+    def supervisor(self) -> int:
+        return int(self.subvisor.json("status")["pid"])
+
+    def start_sleepers(self, count: int) -> list[Any]:
+        ids = [self.start("--", "sleep", "600")["id"] for _ in range(count)]
+        self.subvisor.seconds("wait", "--until", "running", *ids)
+        return list(self.subvisor.json("list", "--status", "running"))
+
+    def own_processes(self) -> list[int]:
+        """The keeper, the supervisor, the nursery and the workers."""
+        home = self.env["SUBVISOR_HOME"].encode()
+        pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+        return [pid for pid in pids if home in read_proc(pid, "cmdline").encode().split(b"\0")]
+
+
+@contextmanager
+def scratch_rig(build: Path) -> Iterator[Rig]:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "home").mkdir()
+        (folder / "home/config.jsonc").write_text('{"background_task": {"maxRunning": 2000}}')
+        env = {"PATH": "/usr/bin:/bin", "TMPDIR": name, "SUBVISOR_HOME": f"{name}/home", "TS_SOCKET": f"{name}/tsp"}
+        rig = Rig(folder, build, env)
+        try:
+            rig.subvisor.seconds("run", "--", "/bin/true")
+            rig.tsp.seconds("-S", "2")
+            yield rig
+        finally:
+            rig.subvisor.text("shutdown")
+            rig.tsp.text("-K")
+
+
+def read_proc(pid: int, name: str) -> str:
+    try:
+        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def figure(pid: int, file: str, field: str) -> int:
+    """The sum of the lines of /proc/PID/FILE that begin with FIELD."""
+    return sum(int(line.split()[1]) for line in read_proc(pid, file).splitlines() if line.startswith(f"{field}:"))
+
+
+def per_thread(pid: int, read: Callable[[str], int]) -> int:
+    return sum(read(f"task/{thread}") for thread in os.listdir(f"/proc/{pid}/task"))
+
+
+def wake_ups(pid: int) -> int:
+    return per_thread(pid, lambda thread: figure(pid, f"{thread}/status", "voluntary_ctxt_switches"))
+
+
+def cpu_seconds(pid: int) -> float:
+    return per_thread(pid, lambda thread: int(read_proc(pid, f"{thread}/schedstat").split()[0])) / 1e9
+
+
+def interleaved(rounds: int, *contenders: Callable[[], float]) -> list[list[float]]:
+    """Each contender's samples. They take turns, so that a busy moment costs them all."""
+    samples = [[contender() for contender in contenders] for _ in range(rounds)]
+    return [list(own) for own in zip(*samples, strict=True)]
+
+
+def milliseconds(samples: list[float]) -> str:
+    median = f"{statistics.median(samples) * 1000:.2f} ms"
+    return f"{median} (p99 {statistics.quantiles(samples, n=100)[98] * 1000:.2f})" if len(samples) >= 100 else median
+
+
+def ratio(ours: list[float], theirs: list[float]) -> str:
+    return f"{statistics.median(ours) / statistics.median(theirs):.2f}x"
