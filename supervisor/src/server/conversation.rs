@@ -36,7 +36,7 @@ impl Drop for Conversation {
 impl Conversation {
     pub async fn hold(self, mut wire: Wire, receiving: &Semaphore) -> Result<(), Broken> {
         loop {
-            let (call, room) = match next_call(&mut wire, receiving).await {
+            let (call, frame_bytes, room) = match next_call(&mut wire, receiving).await {
                 Err(Broken::Protocol(error)) => {
                     let _ = wire.send(&Reply::Refused(error.clone()), &[]).await;
                     return Err(error.into());
@@ -47,7 +47,7 @@ impl Conversation {
             let reply = match call.request {
                 // Seen through even if the client leaves, so that its spool file is accounted for.
                 Request::Submit(submission) => {
-                    submit::submit(&self.handle, caller, *submission, streams).await
+                    submit::submit(&self.handle, caller, *submission, frame_bytes, streams).await
                 }
                 Request::Restart(path) => match life::check_successor(&caller, &path).await {
                     Ok(path) => {
@@ -106,18 +106,19 @@ impl Conversation {
     }
 }
 
-/// Also gives the share of `receiving` that the call takes up. It is charged as bytes arrive, so a
+/// Also gives the call's size, and its share of `receiving`. That is charged as bytes arrive, so a
 /// client that declares much and sends little holds nothing.
 async fn next_call<'a>(
     wire: &mut Wire,
     receiving: &'a Semaphore,
-) -> Result<(Call, Vec<SemaphorePermit<'a>>), Broken> {
+) -> Result<(Call, usize, Vec<SemaphorePermit<'a>>), Broken> {
     let (mut room, mut charged, mut deadline) = (Vec::new(), FREE_BYTES, None);
     loop {
+        let buffered = wire.decoder.buffered();
         if let Some(call) = wire.decoder.message()? {
-            return Ok((call, room));
+            return Ok((call, buffered - wire.decoder.buffered(), room));
         }
-        match wire.decoder.buffered() {
+        match buffered {
             0 => wire.fill().await?,
             _ => timeout_at(*deadline.get_or_insert(Instant::now() + FRAME_PATIENCE), wire.fill())
                 .await

@@ -13,10 +13,15 @@ use crate::core::{Admission, Answer, Ask, Caller};
 use crate::driver::Handle;
 use crate::planning::{Planned, Planner};
 
+/// A job up to this size is in its worker's socket after one write. A larger one might be half sent
+/// when a crash comes, with the store already naming that worker, so it goes through the spool.
+const MAX_INLINE_BYTES: usize = 64 << 10;
+
 pub async fn submit(
     handle: &Handle,
     caller: Caller,
     submission: Submission,
+    frame_bytes: usize,
     streams: Vec<OwnedFd>,
 ) -> Result<Reply> {
     crash_point!("after-accepting");
@@ -61,7 +66,7 @@ pub async fn submit(
         planned.collect::<Result<Vec<Planned>>>().map(|planned| (world, planned))
     };
     // An agent may be tried again and a batch must wait, so only a lone command can skip the spool.
-    let drafts = if is_lone_command {
+    let drafts = if is_lone_command && frame_bytes <= MAX_INLINE_BYTES {
         let (world, mut planned) = plan()?;
         vec![planned.remove(0).into_draft(|launch| Source::Inline((world, launch).into()))]
     } else {
