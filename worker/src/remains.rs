@@ -11,6 +11,7 @@ use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::os::{ProcessId, Stat, Tag};
 use subvisor_protocol::{Home, RunId};
 
+use crate::crash_point;
 pub use crate::ladder::KILL_PATIENCE;
 use crate::os::tree;
 use crate::output::{Excerpt, LogReader, Stream};
@@ -29,7 +30,10 @@ pub(crate) fn leave(home: &Home, worker: WorkerId, id: AttemptId, ending: &Endin
         let mut file = File::create(&draft)?;
         file.write_all(&serde_json::to_vec(&EndFile { id, ending })?)?;
         file.sync_data()?;
-        fs::rename(&draft, &path)
+        crash_point!("worker-before-filing");
+        fs::rename(&draft, &path)?;
+        crash_point!("worker-after-filing");
+        Ok(())
     };
     // With its home deleted, nobody is left to tell.
     write().err().is_none_or(|error| error.kind() == io::ErrorKind::NotFound)

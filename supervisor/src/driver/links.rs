@@ -27,6 +27,7 @@ pub async fn serve_worker(handle: Handle, mut wire: Wire, worker: WorkerId, arri
                 crash_point!("after-sending-job" if matches!(order, Order::Prepare(_)));
                 crash_point!("after-sending-go" if matches!(order, Order::Go));
                 crash_point!("after-sending-stop" if matches!(order, Order::Stop { .. }));
+                crash_point!("after-sending-release" if matches!(order, Order::Release));
             }
             notice = wire.receive() => match notice {
                 Ok(Notice::Report(report)) => handle.input(Input::Report(worker, report)),

@@ -16,7 +16,7 @@ use subvisor_worker::crash_point;
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::config::ConfigFile;
-use crate::core::{Answer, Changes, Clock, ConnId, Core, Effect, Input, Now};
+use crate::core::{Answer, Changes, Clock, ConnId, Core, Effect, Input, Now, Row};
 use crate::store::{Store, StoreHandle};
 use hiring::Nursery;
 pub use inbox::Handle;
@@ -213,17 +213,18 @@ impl Driver {
     fn commit(&self, changes: Box<Changes>) {
         let latest_event = self.latest_event.clone();
         self.handle.on_store(move |store| {
-            let (starts, ends) = (
-                changes.rows.iter().any(|row| row.result.is_none()),
-                changes.rows.iter().any(|row| row.result.is_some()),
-            );
-            crash_point!("before-storing-start" if starts);
-            crash_point!("before-storing-end" if ends);
+            let has = |wanted: fn(&Row) -> bool| changes.rows.iter().any(wanted);
+            crash_point!("before-storing-start" if has(|row| row.result.is_none()));
+            crash_point!("before-storing-worker" if has(|row| row.entry.attempt().is_some()));
+            crash_point!("before-storing-end" if has(|row| row.result.is_some()));
             crash_point!("before-storing-delivery" if !changes.delivered.is_empty());
+            crash_point!("before-storing-session" if !changes.sessions.is_empty());
             let outcome = store.commit(&changes);
-            crash_point!("after-storing-start" if starts);
-            crash_point!("after-storing-end" if ends);
+            crash_point!("after-storing-start" if has(|row| row.result.is_none()));
+            crash_point!("after-storing-worker" if has(|row| row.entry.attempt().is_some()));
+            crash_point!("after-storing-end" if has(|row| row.result.is_some()));
             crash_point!("after-storing-delivery" if !changes.delivered.is_empty());
+            crash_point!("after-storing-session" if !changes.sessions.is_empty());
             match &outcome {
                 Ok(latest) => {
                     _ = latest_event.send_if_modified(|known| std::mem::replace(known, *latest) != *latest)

@@ -67,9 +67,12 @@ impl Conversation {
             let reply = reply.unwrap_or_else(Reply::Refused);
             let frame = codec::encode(&reply).or_else(|error| codec::encode(&Reply::Refused(error)))?;
             let is_result = matches!(reply, Reply::Tasks(_) | Reply::Joined { .. });
+            let is_acceptance = matches!(reply, Reply::Accepted(_));
             drop(reply);
+            crash_point!("before-sending-acceptance" if is_acceptance);
             crash_point!("before-sending-result" if is_result);
             wire.send_bytes(&frame, &[]).await?;
+            crash_point!("after-sending-acceptance" if is_acceptance);
             crash_point!("after-sending-result" if is_result);
         }
     }
