@@ -1,6 +1,10 @@
 //! Frames: a little-endian `u32` length, then that many bytes of bincode. Only this file knows bincode.
 
 use bincode::config::{Config, standard};
+use bincode::de::read::{Reader, SliceReader};
+use bincode::de::{BorrowDecode, Decoder as _, DecoderImpl};
+use bincode::error::DecodeError;
+use bincode::serde::BorrowCompat;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -10,6 +14,7 @@ use crate::{Code, Error, Result};
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 const HEADER_BYTES: usize = 4;
 /// bincode counts what it decodes, at up to 16 bytes for a one-byte number.
+const COUNTED_PER_BYTE: usize = 16;
 const DECODE_LIMIT: usize = 4 * MAX_FRAME_BYTES;
 /// A buffer that grew for a large frame is not kept for small ones.
 const KEPT_CAPACITY: usize = 64 << 10;
@@ -36,6 +41,18 @@ pub fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
     }
     frame[..HEADER_BYTES].copy_from_slice(&(length as u32).to_le_bytes());
     Ok(frame)
+}
+
+fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T, DecodeError> {
+    let mut decoder = DecoderImpl::new(SliceReader::new(body), config(), ());
+    // bincode reserves a string's declared length up to its limit, which is fixed. Using up the part
+    // that this frame cannot need keeps a small frame from reserving much.
+    decoder.claim_bytes_read(DECODE_LIMIT.saturating_sub(COUNTED_PER_BYTE * body.len()))?;
+    let BorrowCompat(message) = BorrowDecode::borrow_decode(&mut decoder)?;
+    match decoder.reader().peek_read(1) {
+        Some(_) => Err(DecodeError::Other("bytes after the message")),
+        None => Ok(message),
+    }
 }
 
 /// Turns a byte stream into messages. It holds only bytes that arrived, whatever length was declared.
@@ -70,12 +87,8 @@ impl Decoder {
             return Err(too_large(length));
         }
         let Some(body) = rest.get(..length) else { return Ok(None) };
-        let malformed = |why: String| Code::InvalidInput.because(format!("malformed frame: {why}"));
-        let (message, used) =
-            bincode::serde::borrow_decode_from_slice(body, config()).map_err(|e| malformed(e.to_string()))?;
-        if used != length {
-            return Err(malformed("bytes after the message".into()));
-        }
+        let message =
+            decode(body).map_err(|why| Code::InvalidInput.because(format!("malformed frame: {why}")))?;
         self.consume(HEADER_BYTES + length);
         Ok(Some(message))
     }
