@@ -5,6 +5,7 @@ mod columns;
 mod open;
 mod prune;
 mod read;
+mod strays;
 mod thread;
 mod write;
 

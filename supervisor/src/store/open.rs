@@ -1,17 +1,15 @@
 //! Opening the database: refusing one that is damaged or newer, migrating one that is older, and
 //! loading what was unfinished.
 
-use std::collections::HashSet;
 use std::fs;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ffi};
 use subvisor_protocol::{CallId, Code, Home, Result, SessionName, TaskId, os};
 
-use super::columns::{self, Json, Run};
-use super::{Store, explain};
+use super::columns::{Json, Run};
+use super::{Store, explain, strays};
 use crate::core::Stored;
 
 /// Each takes the schema from its position in this list to the next version.
@@ -51,7 +49,7 @@ impl Store {
         }
         let (stored, left_out) = store.attempt(Self::load)?;
         store.attempt(|store| store.db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false))?;
-        remove_strays(home, &stored);
+        strays::remove_spools(home, &stored.unfinished);
         Ok((store, stored, left_out))
     }
 
@@ -85,11 +83,10 @@ impl Store {
         let logs = "SELECT sum(log_bytes) FROM runs WHERE log_bytes > 0";
         self.log_bytes = self.scalar::<i64>(logs, [])?.unwrap_or(0) as u64;
 
-        let unfinished = format!("SELECT {} FROM runs WHERE ended_at IS NULL", columns::ENTRY);
         let stored = Stored {
             first_id,
             next_id: self.next_id,
-            unfinished: self.select(&unfinished, [], |row| columns::row(row).map(|row| row.entry))?,
+            unfinished: self.unfinished()?,
             debts: self.select("SELECT * FROM debts", [], |row| {
                 Ok((row.get::<_, Run>(0)?.0, row.get::<_, Json<_>>(1)?.0))
             })?,
@@ -131,26 +128,4 @@ fn inspect(db: &Connection, home: &Home) -> rusqlite::Result<u32> {
 
 fn corrupt(finding: String) -> rusqlite::Error {
     rusqlite::Error::SqliteFailure(ffi::Error::new(ffi::SQLITE_CORRUPT), Some(finding))
-}
-
-/// Spool and end files whose task was never stored, or has ended, as a crash leaves them.
-fn remove_strays(home: &Home, stored: &Stored) {
-    let spools =
-        stored.unfinished.iter().filter_map(|entry| entry.plan.spool).map(|place| home.spool(place.file));
-    let endings =
-        stored.unfinished.iter().filter_map(|entry| entry.attempt()).map(|held| home.ending(held.worker));
-    let wanted: HashSet<PathBuf> = spools.chain(endings).collect();
-    let files = |folder: &Path| fs::read_dir(folder).into_iter().flatten().flatten().map(|file| file.path());
-    // A worker may be writing its end file, under another extension, at this very moment.
-    for stray in files(&home.spools())
-        .chain(files(&home.endings()))
-        .filter(|file| !wanted.contains(&file.with_extension("")))
-    {
-        let is_ours = stray.file_stem().is_some_and(|name| {
-            name.len() == 16 && name.as_encoded_bytes().iter().all(u8::is_ascii_hexdigit)
-        });
-        if is_ours {
-            let _ = fs::remove_file(stray);
-        }
-    }
 }

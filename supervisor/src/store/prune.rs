@@ -18,6 +18,7 @@ const OWED: &str = "EXISTS (SELECT 1 FROM debts WHERE debts.run BETWEEN runs.run
 
 impl Store {
     pub fn prune(&mut self, order: &Prune) -> Result<Pruned> {
+        self.attempt(Self::remove_stray_end_files)?;
         let keep = Json(&order.keep);
         let oldest_tasks = |condition: &str| {
             format!(

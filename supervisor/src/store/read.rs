@@ -6,7 +6,7 @@ use subvisor_protocol::{Event, Record, Result, RunId, SessionName, Status, TaskI
 
 use super::Store;
 use super::columns::{self, ENTRY, Json, RECORD, Run};
-use crate::core::{MAX_REPLY_BYTES, Query, Row};
+use crate::core::{Entry, MAX_REPLY_BYTES, Query, Row};
 
 const EVENTS_IN_A_PAGE: i64 = 2000;
 /// Enough to show that a prefix is ambiguous, and between what.
@@ -48,6 +48,11 @@ impl Store {
 
     pub fn row(&mut self, target: Target) -> Result<Option<Row>> {
         self.attempt(|store| store.find(target, true))
+    }
+
+    pub(super) fn unfinished(&self) -> rusqlite::Result<Vec<Entry>> {
+        let sql = format!("SELECT {ENTRY} FROM runs WHERE ended_at IS NULL");
+        self.select(&sql, [], |row| columns::row(row).map(|row| row.entry))
     }
 
     fn find(&self, target: Target, with_result: bool) -> rusqlite::Result<Option<Row>> {
