@@ -70,8 +70,12 @@ impl Link {
 
     /// Tries to connect, if it is time to. True on a new connection, which knows nothing yet.
     pub fn reconnect(&mut self, home: &Home) -> bool {
-        if self.retry_at().is_none_or(|at| Instant::now() < at) {
+        let Some(late) = self.retry_at().and_then(|at| Instant::now().checked_duration_since(at)) else {
             return false;
+        };
+        // This process was stopped or its machine paused, in which time no supervisor could come back.
+        if let Some(outage) = self.outage.as_mut().filter(|_| late > SLOWEST_RETRY) {
+            outage.since += late;
         }
         self.connection = socket::connect(&home.socket())
             .ok()
