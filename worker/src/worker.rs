@@ -32,6 +32,8 @@ pub enum Ready {
     LinkWritable,
     Child,
     Pipe(Pipe),
+    /// The caller of a run that has ended has room for more of its output.
+    Caller,
 }
 
 struct Worker<'a> {
@@ -77,6 +79,9 @@ impl Worker<'_> {
             let report_at = run.report_due().filter(|_| self.can_report());
             deadline = [deadline, run.deadline(), report_at].into_iter().flatten().min();
         }
+        if let Phase::Ended(.., relays) = phase {
+            relays.iter().for_each(|relay| interests.write(Ready::Caller, relay.blocked()));
+        }
         interests.wait(deadline)
     }
 
@@ -92,7 +97,11 @@ impl Worker<'_> {
             (Ready::LinkWritable, _) => self.link.flush(),
             (Ready::Child, Phase::Running(run)) => run.reap(&self.children),
             (Ready::Pipe(pipe), Phase::Running(run)) => run.transfer(pipe),
-            (Ready::Child | Ready::Pipe(_), _) => {}
+            (Ready::Caller, Phase::Ended(.., relays)) => relays.retain_mut(|relay| {
+                relay.flush();
+                relay.blocked().is_some()
+            }),
+            (Ready::Child | Ready::Pipe(_) | Ready::Caller, _) => {}
         }
         phase
     }
@@ -162,9 +171,12 @@ impl Worker<'_> {
                 Phase::Running(run)
             }
             // Where the end file cannot be written, this process is the ending's only copy, so it stays.
+            // It stays in touch for a slow caller too: alive and silent, it would be taken for frozen.
             Phase::Ended(id, ending, relays)
                 if self.dismissed
-                    || !self.link.is_up() && remains::leave(self.home, self.id, id, &ending) =>
+                    || !self.link.is_up()
+                        && relays.is_empty()
+                        && remains::leave(self.home, self.id, id, &ending) =>
             {
                 Phase::Leaving(relays)
             }
