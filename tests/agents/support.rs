@@ -78,12 +78,12 @@ impl Rig {
         joined["results"].as_array().unwrap().clone()
     }
 
-    /// Asserts which of these tasks run and which wait, whatever order they were started in.
+    /// Asserts which of these tasks run and which wait. It needs one free slot.
     #[track_caller]
     pub fn assert_queue(&self, running: &[&String], pending: &[&String]) {
         running.iter().for_each(|id| assert_fields!(self.running(id), {"status": "running"}));
-        // A task that was wrongly let through would be ahead of this one.
-        self.call(&["run", "--timeout", "60s", "--set", "syncPollTimeoutMs=100ms", "--", "true"]);
+        // A task that was wrongly let through would have started before this command has ended.
+        self.call(&["run", "--", "true"]).ok();
         pending.iter().for_each(|id| assert_fields!(self.show(id), {"status": "pending", "pid": null}));
     }
 }

@@ -145,3 +145,17 @@ fn a_tilde_that_no_shell_expanded_is_the_users_folder() {
     let rig = Rig::new();
     assert_fields!(rig.json(&["--home=~/home", "status"]), {"home": rig.home});
 }
+
+#[test]
+fn a_closed_folder_on_the_path_does_not_make_a_missing_program_exist() {
+    let rig = Rig::new();
+    rig.shell("mkdir -m 0 closed").ok();
+    for verb in ["run", "session run"] {
+        assert_one_line(
+            &rig.shell(&format!("PATH=$PATH:$PWD/closed subvisor {verb} -- nowhere")),
+            127,
+            "nowhere",
+        );
+    }
+    rig.shell("rmdir closed").ok();
+}

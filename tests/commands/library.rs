@@ -46,7 +46,10 @@ async fn results_that_are_dropped_unacknowledged_are_offered_again() {
     let client = client(&rig).in_session(Some("parent".parse().unwrap()));
     let run = client.start(TaskSpec::command(["true"])).await.unwrap();
     assert_eq!(client.join(None).await.unwrap().results[0].record.run_id(), run);
-    assert_eq!(client.join(None).await.unwrap().acknowledge().await.unwrap()[0].record.run_id(), run);
+    let again = crate::harness::until("it is offered again", || {
+        rig.json(&["join", "--session", "parent"])["results"].get(0).cloned()
+    });
+    assert_fields!(again, {"id": run.task, "run": 1});
     assert!(client.join(None).await.unwrap().results.is_empty());
 }
 

@@ -1,8 +1,8 @@
 //! `session` and `turn`.
 
-use std::ffi::OsString;
-use std::io::ErrorKind;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{Command, ExitStatus};
 
 use nix::sys::signal::{Signal, kill};
@@ -148,10 +148,23 @@ async fn run_parent(context: &Context, program: &[OsString]) -> Outcome {
     Ok(match status {
         Ok(status) => status.code().or(status.signal().map(|signal| BY_SIGNAL + signal)).unwrap_or(1),
         Err(error) => {
-            print::note(format_args!("cannot run {}: {error}", quote(&program[0].to_string_lossy())));
-            if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
+            let (code, cause) = match is_missing(&program[0]) {
+                true => (127, "there is no such program".into()),
+                false => (126, error.to_string()),
+            };
+            print::note(format_args!("cannot run {}: {cause}", quote(&program[0].to_string_lossy())));
+            code
         }
     })
+}
+
+/// The error cannot tell: one closed folder on the `PATH` makes it "permission denied".
+fn is_missing(program: &OsStr) -> bool {
+    match program.as_encoded_bytes().contains(&b'/') {
+        true => !Path::new(program).exists(),
+        false => !std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default())
+            .any(|folder| folder.join(program).exists()),
+    }
 }
 
 /// Waits for the program and passes signals on, but for a Ctrl-C that the terminal has sent it too.

@@ -11,7 +11,7 @@ use nix::errno::Errno;
 use nix::libc;
 use nix::sched::{CloneFlags, clone};
 use nix::sys::signal::SigSet;
-use nix::unistd::Pid;
+use nix::unistd::{AccessFlags, Pid, access};
 use subvisor_protocol::Bytes;
 use subvisor_protocol::os::Inheritance;
 
@@ -76,6 +76,10 @@ pub fn spawn(
             unsafe { libc::execve(candidate.as_ptr(), argv.as_ptr(), env.as_ptr()) };
             match Errno::last() {
                 Errno::ENOENT | Errno::ENOTDIR => {}
+                // A folder on the PATH that is closed to this user does not make a program exist.
+                Errno::EACCES
+                    if !program.contains(&b'/')
+                        && access(candidate.as_c_str(), AccessFlags::F_OK).is_err() => {}
                 Errno::EACCES => cause = Errno::EACCES,
                 other => return Err(at(Stage::Program)(other)),
             }
