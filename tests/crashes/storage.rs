@@ -99,6 +99,7 @@ fn a_stop_signals_while_another_program_has_the_store_locked() {
     intruder.execute_batch("BEGIN IMMEDIATE").unwrap();
 
     assert_fields!(rig.json(&["stop", &id]), {"reason": "stopped"});
+    assert!(rig.log().contains("locked"), "the end was told before an attempt to store it");
     rig.assert_no_programs();
     let message = rig.call_json(&["run", "--", "true"]).refused("storage");
     assert!(message.contains("locked"), "{message}");
