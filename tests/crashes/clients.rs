@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read};
 
 use serde_json::json;
 
-use crate::harness::{Ran, Rig, eventually, pid, procs};
+use crate::harness::{Ran, Rig, eventually, pid, procs, until};
 use crate::support::{KEEPER, ONE_AT_A_TIME, WHOLE_OUTPUT, id_of, results_of};
 
 #[track_caller]
@@ -228,12 +228,27 @@ fn a_call_from_inside_a_task_waits_for_a_supervisor_and_starts_none() {
     rig.outage(&[]);
     gate.open();
     // It sleeps between its looks at the socket, and would start a supervisor at the first.
-    let naps = |pid| procs::status(pid, "voluntary_ctxt_switches").map_or(0, |count| count.parse().unwrap());
-    let is_call = |pid| procs::arguments(pid).get(1).is_some_and(|verb| verb == "run");
-    eventually("the call has looked many times", || {
-        rig.programs().into_iter().any(|pid| is_call(pid) && naps(pid) > 30)
-    });
+    let is_call = |pid: &i32| procs::arguments(*pid).get(1).is_some_and(|verb| verb == "run");
+    procs::await_wakings(until("the call is made", || rig.programs().into_iter().find(is_call)), 10);
     assert!(rig.named(KEEPER).is_empty());
     assert_fields!(rig.wait(&id), {"status": "completed", "result.text": "before\nnested\n"});
     assert_fields!(rig.list()[1], {"parent": id});
+}
+
+#[test]
+fn following_all_events_undoes_no_shutdown_and_goes_on_under_the_next_supervisor() {
+    let rig = Rig::new();
+    rig.call(&["run", "--", "true"]).ok();
+    let mut follow = rig.spawn(&["events", "--json", "--follow"]);
+    let mut lines = BufReader::new(follow.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let mut next_end = || lines.find(|line| line.contains(r#""ended""#)).unwrap();
+    next_end();
+
+    rig.call(&["shutdown"]).ok();
+    procs::await_wakings(follow.id() as i32, 5);
+    assert_fields!(rig.json(&["status"]), {"running": false});
+    let id = rig.start(&["--", "true"]);
+    assert!(next_end().contains(&id));
+    rig.kill(&[follow.id() as i32]);
+    follow.wait().unwrap();
 }

@@ -71,18 +71,12 @@ fn a_worker_does_not_count_a_sleep_as_time_with_no_supervisor() {
     let gate = rig.gate("a");
     let (id, record) = rig.start_at(&gate, &["--set", &format!("sessionGoneTimeoutMs={LIMIT}")]);
     let worker = pid(&record["workerPid"]);
-    let naps =
-        || procs::status(worker, "voluntary_ctxt_switches").map_or(u64::MAX, |count| count.parse().unwrap());
-    let looks_again = || {
-        let before = naps();
-        eventually("the worker has looked for a supervisor", || naps() >= before.saturating_add(2));
-    };
     rig.outage(&[]);
-    looks_again();
+    procs::await_wakings(worker, 2);
 
     stand_still(&rig, &[worker]);
     rig.thaw(&[worker]);
-    looks_again();
+    procs::await_wakings(worker, 2);
     rig.list();
     gate.open();
     assert_fields!(rig.wait(&id), {"status": "completed"});

@@ -99,3 +99,11 @@ pub fn hidden_verb(pid: i32) -> Option<&'static str> {
 pub fn describe(pid: i32) -> String {
     format!("{pid} {} {}", status(pid, "Name").unwrap_or_default(), arguments(pid).join(" "))
 }
+
+/// Waits until a process that looks for something at intervals has woken this often more, or is gone.
+#[track_caller]
+pub fn await_wakings(pid: i32, more: u64) {
+    let wakings = || status(pid, "voluntary_ctxt_switches").map(|count| count.parse::<u64>().unwrap());
+    let enough = wakings().unwrap_or(0) + more;
+    super::eventually("it has looked again", || !is_alive(pid) || wakings() >= Some(enough));
+}

@@ -17,6 +17,7 @@ use crate::{CallId, Code, Error, Home, Result, codec};
 const PATIENCE: Duration = Duration::from_secs(60);
 /// A service manager that restarts `serve` gets this long before a client starts its own.
 const RESTART_ALLOWANCE: Duration = Duration::from_millis(500);
+const ONLOOKER_PAUSE: Duration = Duration::from_millis(250);
 const MAX_IDLE_CONNECTIONS: usize = 8;
 /// A request that kills each supervisor it reaches must not be sent for ever.
 const MAX_QUICK_RESENDS: u32 = 50;
@@ -72,6 +73,19 @@ impl Line {
             }
         }
         Ok(None)
+    }
+
+    /// For a wait with no end, which must not undo a shutdown: once its client has had a supervisor,
+    /// it waits for somebody else to start the next.
+    pub async fn call_as_onlooker(&mut self, request: Request) -> Result<Reply> {
+        let mut call = self.envelope(request);
+        let mut is_first_contact = self.client.idle.lock().is_ok_and(|idle| idle.is_empty());
+        loop {
+            if let Some(reply) = self.exchange(&mut call, std::mem::take(&mut is_first_contact)).await? {
+                return Ok(reply);
+            }
+            tokio::time::sleep(ONLOOKER_PAUSE).await;
+        }
     }
 
     pub async fn shutdown(self) -> Result<bool> {
@@ -212,6 +226,16 @@ impl Line {
                 }
             }
             tokio::time::sleep((waited / 8).clamp(Duration::from_millis(1), Duration::from_millis(50))).await;
+        }
+    }
+}
+
+impl Drop for Line {
+    /// Closing gives back the results that were set aside for this line. A call on a kept connection
+    /// could overtake that; one that must first be accepted and greeted comes after it.
+    fn drop(&mut self) {
+        if let (Some(_), Ok(mut idle)) = (self.wire.take(), self.client.idle.lock()) {
+            idle.clear();
         }
     }
 }

@@ -87,7 +87,14 @@ impl Client {
         batch: Option<Batch>,
         streams: Vec<OwnedFd>,
     ) -> Result<Watch> {
-        let submission = Submission { world: World::current()?, tasks, foreground, batch };
+        let mut world = World::current()?;
+        // One that is relative, or names another home, would take a nested call out of its task's limits.
+        if let Some((_, home)) = world.env.iter_mut().find(|(name, _)| name.as_os_str() == Home::VARIABLE)
+            && home.as_os_str() != self.home.root()
+        {
+            *home = self.home.root().to_owned().into();
+        }
+        let submission = Submission { world, tasks, foreground, batch };
         Watch::open(Line::new(self, streams), Request::Submit(submission.into()), Until::Delivered).await
     }
 
@@ -168,7 +175,13 @@ impl Client {
 
     /// Some of the events after `after`. With `follow` it waits for one, while one can still come.
     pub async fn events(&self, task: Option<TaskId>, after: u64, follow: bool) -> Result<Vec<Event>> {
-        unpack!(self.call(Request::Events { task, after, follow }).await?, Reply::Events(events) => events)
+        let (request, mut line) = (Request::Events { task, after, follow }, self.line());
+        let reply = match follow && task.is_none() {
+            true => line.call_as_onlooker(request).await?,
+            false => line.call(request).await?,
+        };
+        line.put_back();
+        unpack!(reply, Reply::Events(events) => events)
     }
 
     /// Does harm to a running task, for a crash test.
