@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::harness::Rig;
-use crate::support::{assert_says, id, mirror_role, text, told};
+use crate::harness::{Ran, Rig};
+use crate::support::{assert_says, id, mirror_role, scripted_role, text, told};
 
 const ANSWER: &str = r#"echo '{"type":"result","text":"fine"}'"#;
 
@@ -206,4 +206,41 @@ fn a_wrong_role_or_script_is_named() {
     );
     rig.call_json(&["run", "--agent", "scripted", " "]).refused("invalid_input");
     assert_says(&rig.play(&[], "say a; slep 1s"), "step 2");
+}
+
+#[test]
+fn a_scripted_role_plays_its_instructions_whatever_the_prompt() {
+    let rig = Rig::with(
+        json!({"agents": {"reviewer": scripted_role(json!({"instructions": "answer no faults"}))}}),
+    );
+    assert_eq!(rig.call(&["run", "--agent", "reviewer", "Review the parser."]).ok().stdout, "no faults");
+}
+
+#[test]
+fn a_text_agent_gets_its_role_before_the_prompt_and_in_its_environment() {
+    let command = ["sh", "-c", "echo $SUBVISOR_MODEL $SUBVISOR_PERMISSIONS; cat"];
+    let role = json!({"runner": "text", "command": command, "instructions": "Be brief.", "model": "m"});
+    let ran = Rig::with(json!({"agents": {"mine": role}})).call(&["run", "--agent", "mine", "Why?"]);
+    assert_eq!(ran.ok().stdout, "m default\nBe brief.\n\nWhy?");
+}
+
+#[test]
+fn following_an_agent_gives_its_text_and_then_its_answer() {
+    let rig = Rig::new();
+    let id = rig.start_script(&[], "say thinking; receive; answer the answer");
+    let mut follower = rig.spawn(&["output", "--follow", &id]);
+    std::io::Read::read_exact(follower.stdout.as_mut().unwrap(), &mut [0; "thinking\n".len()]).unwrap();
+    rig.call(&["send", &id, "go on"]).ok();
+    assert_eq!(Ran::of(follower).ok().stdout, "the answer");
+}
+
+#[test]
+fn an_agent_that_reads_nothing_cannot_pile_up_messages_or_block_its_stop() {
+    let rig = Rig::new();
+    let id = rig.start(&["--runner", "events", "--", "sleep", "300"]);
+    rig.running(&id);
+    let send = |bytes| rig.call_with_stdin(&["send", "--json", &id, "-"], "x".repeat(bytes));
+    send(2 << 20).refused("too_large");
+    (0..40).map(|_| send(100_000)).find(|ran| ran.code != 0).unwrap().refused("busy");
+    assert_fields!(rig.json(&["stop", "--grace", "50ms", &id]), {"status": "cancelled"});
 }

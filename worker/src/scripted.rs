@@ -1,5 +1,5 @@
-//! The built-in role `scripted`: an `events` agent that does what its prompt lists, for demos and
-//! crash tests. `docs/crash-testing.md` has the steps.
+//! The built-in role `scripted`: an `events` agent that does what its instructions list, or else
+//! its prompt, for demos and crash tests. `docs/crash-testing.md` has the steps.
 
 use std::io::{self, BufRead, BufWriter, Stdout, Write};
 use std::process::Command;
@@ -143,7 +143,7 @@ pub fn play() -> i32 {
     });
     let _ = signals.thread_unblock();
     let Ok(start) = inbox.recv() else { return 1 };
-    let script = parse(start["prompt"].as_str().unwrap_or_default());
+    let script = parse(start["instructions"].as_str().or(start["prompt"].as_str()).unwrap_or_default());
     let out = BufWriter::new(io::stdout());
     let mut actor =
         Actor { out, inbox, start, unread: [].into(), message: String::new(), calls: 0, deaf: false };
