@@ -33,6 +33,8 @@ pub(crate) fn leave(home: &Home, worker: WorkerId, id: AttemptId, ending: &Endin
         crash_point!("worker-before-filing");
         fs::rename(&draft, &path)?;
         crash_point!("worker-after-filing");
+        // Not every file system can sync a folder, and the file is there either way.
+        let _ = File::open(home.endings()).and_then(|folder| folder.sync_all());
         Ok(())
     };
     // With its home deleted, nobody is left to tell.

@@ -28,6 +28,8 @@ impl StoreHandle {
     pub fn spawn(mut store: Store) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
         let (written, unsynced) = mpsc::sync_channel(1);
+        // A supervisor that was killed may have left its last commits unsynced.
+        let _ = written.try_send(());
         let journal = store.home.database().with_extension("db-wal");
         thread::Builder::new().name("sync".into()).spawn(move || sync(&journal, &unsynced))?;
         thread::Builder::new().name("store".into()).spawn(move || {
