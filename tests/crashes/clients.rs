@@ -45,8 +45,7 @@ fn a_queued_foreground_run_keeps_its_three_streams() {
     rig.write("input", "in\n");
     let run = rig.spawn(&["run", "--stdin", "input", "--", "sh", "-c", "cat; echo err >&2"]);
     eventually("it is queued", || rig.list().len() == 2);
-    // Commits are made in order, so after this answer the queued task is stored.
-    rig.call(&["turn", "end", "--session", "other"]).ok();
+    rig.await_store();
 
     // The slot is free before its caller is back.
     rig.freeze(&[run.id() as i32]);
@@ -103,7 +102,7 @@ fn a_join_keeps_the_results_that_it_had_from_a_rival_and_repeats_none() {
     eventually("it has ended", || rig.show(&early)["status"] == "completed");
     let (late, _) = rig.start_at(&gate, &[]);
     let join = rig.spawn_connected(&["join", "--json"]);
-    rig.call(&["turn", "end", "--session", "other"]).ok();
+    rig.await_store();
 
     rig.freeze(&[join.id() as i32]);
     rig.crash();
@@ -122,7 +121,7 @@ fn what_a_reader_had_when_it_died_with_the_supervisor_is_offered_again() {
     let gate = rig.gate("a");
     let (late, _) = rig.start_at(&gate, &[]);
     let join = rig.spawn_connected(&["join", "--json"]);
-    rig.call(&["turn", "end", "--session", "other"]).ok();
+    rig.await_store();
 
     rig.outage(&[join.id() as i32]);
     assert_eq!(Ran::of(join).stdout, "");

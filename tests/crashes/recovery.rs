@@ -41,9 +41,8 @@ fn a_timeout_is_not_restarted_by_crashes() {
     rig.running(&id);
 
     // No supervisor lives for as long as the timeout.
-    while rig.json(&["wait", "--timeout", "300ms", &id, "--until", "running"])["status"] == "running" {
+    while rig.call(&["wait", "--timeout", "300ms", &id]).code == 75 {
         assert!(rig.events_of(&id, "recovered") < 15, "each supervisor began the clock anew");
-        rig.call(&["wait", "--timeout", "300ms", &id]);
         rig.crash();
     }
     assert_fields!(rig.wait(&id), {"reason": "timeout"});
@@ -130,6 +129,23 @@ fn a_turn_that_was_ended_stays_ended_after_a_crash() {
 }
 
 #[test]
+fn a_nested_task_still_ends_with_its_parent_and_its_limits_still_bind() {
+    let rig = Rig::new();
+    let gate = rig.gate("a");
+    let nest = "subvisor run --json --background -- sleep 300";
+    let script = format!("{nest} > first; {}; {nest} > second", gate.script);
+    let parent = rig.start(&["--set", "maxDescendants=1", "--", "sh", "-c", &script]);
+    gate.reached();
+
+    rig.crash();
+    gate.open();
+    assert_fields!(rig.wait(&parent), {"reason": "exit", "exitCode": 125});
+    assert!(rig.read_when_written("second").contains("too_many_tasks"));
+    assert_fields!(rig.list()[1], {"parent": parent, "reason": "turn_ended"});
+    rig.assert_tidy();
+}
+
+#[test]
 fn a_task_whose_owner_died_during_the_outage_is_stopped() {
     let rig = Rig::new();
     let gate = rig.gate("a");
@@ -204,8 +220,7 @@ fn edit_state(rig: &Rig, edit: impl FnOnce(&str) -> String) {
 fn a_process_that_merely_has_a_stored_pid_is_left_alone() {
     let rig = Rig::new();
     let (id, record) = rig.start_tree(&[]);
-    // Once this is answered, the program's pid is in the store too.
-    rig.call(&["turn", "end", "--session", "other"]).ok();
+    rig.await_store();
     kill_all_of_subvisor(&rig);
     let mut bystanders = ["workerPid", "pid"].map(|field| {
         let bystander = rig.program("sleep").arg("300").spawn().unwrap();

@@ -60,7 +60,7 @@ fn a_standstill_is_not_counted_by_the_next_supervisor_either() {
 
     stand_still(&rig, &supervisor);
     rig.thaw(&supervisor);
-    rig.call(&["turn", "end", "--session", "other"]).ok();
+    rig.await_store();
     rig.crash();
     assert_unharmed(&rig, &id);
 }

@@ -1,8 +1,9 @@
 //! A store that cannot be written, is damaged, or is of a newer version.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 
-use crate::harness::{Rig, eventually};
+use crate::harness::{Ran, Rig, eventually};
 use crate::support::{ONE_AT_A_TIME, WHOLE_OUTPUT};
 
 /// Stands in for a full disk, which takes root: no write of the supervisor's to a file succeeds.
@@ -99,12 +100,29 @@ fn a_stop_signals_while_another_program_has_the_store_locked() {
     intruder.execute_batch("BEGIN IMMEDIATE").unwrap();
 
     assert_fields!(rig.json(&["stop", &id]), {"reason": "stopped"});
-    assert!(rig.log().contains("locked"), "the end was told before an attempt to store it");
     rig.assert_no_programs();
     let message = rig.call_json(&["run", "--", "true"]).refused("storage");
     assert!(message.contains("locked"), "{message}");
     drop(intruder);
     rig.call(&["run", "--", "true"]).ok();
+}
+
+#[test]
+fn an_end_is_told_only_after_an_attempt_to_store_it() {
+    let rig = Rig::new();
+    let gate = rig.gate("a");
+    let (id, _) = rig.start_at(&gate, &[]);
+    let mut wait = rig.spawn_connected(&["wait", "--json", &id]);
+    rig.await_store();
+    let intruder = rig.database();
+    intruder.execute_batch("BEGIN IMMEDIATE").unwrap();
+
+    gate.open();
+    // The result is printed before it is acknowledged, which waits for the store in any case.
+    BufReader::new(wait.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    assert!(rig.log().contains("locked"), "{}", rig.log());
+    drop(intruder);
+    Ran::of(wait).ok();
 }
 
 #[test]

@@ -133,6 +133,11 @@ impl Rig {
         self.call_json(&["events", id]).ok().json_lines().iter().filter(|event| event["type"] == kind).count()
     }
 
+    /// Returns once all that the supervisor knows is stored: this call is answered after a commit.
+    pub fn await_store(&self) {
+        self.call(&["turn", "end", "--session", "unused"]).ok();
+    }
+
     pub fn database(&self) -> rusqlite::Connection {
         rusqlite::Connection::open(self.home.join("tasks.db")).unwrap()
     }
