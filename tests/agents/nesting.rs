@@ -129,3 +129,12 @@ fn a_silence_clock_of_the_parent_does_not_reach_a_quiet_command() {
     assert_fields!(task, {"status": "completed"});
     assert_fields!(rig.show(id(&rig.list()[1])), {"limits.staleTimeoutMs": "off", "limits.timeoutMs": "off"});
 }
+
+#[test]
+fn an_inherited_home_variable_cannot_lead_a_nested_call_astray() {
+    let rig = Rig::new();
+    for outer in ["SUBVISOR_HOME=home subvisor", "SUBVISOR_HOME=$PWD/other subvisor --home home"] {
+        let ran = rig.shell(&format!("mkdir -p sub; {outer} run --cwd sub -- subvisor status --json"));
+        assert_fields!(ran.ok().json(), {"pid": rig.supervisor()});
+    }
+}

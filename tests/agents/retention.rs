@@ -61,7 +61,7 @@ fn no_size_cap_takes_an_undelivered_result() {
     let rig = Rig::with_limits(json!({"maxStoreBytes": 256}));
     let owed = rig.start_script(&["--session", "s"], "answer kept");
     rig.wait(&owed);
-    rig.play(&[], "answer delivered");
-    eventually("the delivered task goes", || rig.list().len() == 1);
+    rig.start_script(&["--scope", "session"], "answer owed to no turn");
+    eventually("the younger task goes", || rig.list().len() == 1);
     assert_fields!(rig.join("s")[0], {"id": owed, "result.text": "kept"});
 }
