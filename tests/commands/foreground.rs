@@ -68,8 +68,23 @@ fn a_second_ctrl_c_allows_no_more_grace() {
     rig.read_when_written("ready");
     rig.signal(run.id() as i32, SIGINT);
     eventually("it is stopping", || rig.list()[0]["status"] == "stopping");
+    // Any sooner, and it would be taken for an echo of the first.
+    std::thread::sleep(std::time::Duration::from_millis(100));
     rig.signal(run.id() as i32, SIGINT);
     assert_fields!(Ran::of(run).json(), {"reason": "stopped", "stoppedBy": "kill"});
+}
+
+#[test]
+fn two_signals_at_once_are_one_request_and_leave_the_grace() {
+    let rig = Rig::new();
+    let script = "trap 'sleep 0.2; exit' TERM; echo > ready; while :; do :; done";
+    let run = rig.spawn_sh(&["--json", "--set", "graceMs=1h"], script);
+    rig.read_when_written("ready");
+    rig.running(&rig.first_task());
+    rig.signal(run.id() as i32, SIGSTOP);
+    eventually("it is suspended", || procs::is_stopped(run.id() as i32));
+    [SIGINT, SIGTERM, SIGCONT].into_iter().for_each(|signal| assert!(rig.signal(run.id() as i32, signal)));
+    assert_fields!(Ran::of(run).json(), {"reason": "stopped", "stoppedBy": "term"});
 }
 
 #[test]

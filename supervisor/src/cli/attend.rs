@@ -3,7 +3,7 @@
 
 use std::io;
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use subvisor_protocol::{Client, Code, Error, TaskId, Watch, os};
 use tokio::io::Interest;
@@ -16,6 +16,8 @@ use super::BY_SIGNAL;
 const READER_ALLOWANCE: Duration = Duration::from_millis(250);
 /// Once its tasks are stopped, how long an interrupted call waits for a reader that has stalled.
 const STALL_ALLOWANCE: Duration = Duration::from_secs(2);
+/// `timeout` signals both its child and its group, which is one request and not two.
+const ECHO: Duration = Duration::from_millis(100);
 
 pub struct Attendant {
     interrupt: Signal,
@@ -34,6 +36,16 @@ impl Attendant {
         tokio::select! {
             _ = self.interrupt.recv() => nix::libc::SIGINT,
             _ = self.terminate.recv() => nix::libc::SIGTERM,
+        }
+    }
+
+    async fn signalled_anew(&mut self) -> i32 {
+        let last = Instant::now();
+        loop {
+            let signal = self.signalled().await;
+            if last.elapsed() >= ECHO {
+                return signal;
+            }
         }
     }
 
@@ -80,13 +92,13 @@ impl Attendant {
                 tokio::time::sleep(STALL_ALLOWANCE).await
             };
             let insisted = async {
-                self.signalled().await;
+                self.signalled_anew().await;
                 stop(Some(Duration::ZERO));
-                self.signalled().await
+                self.signalled_anew().await
             };
             tokio::select! {
-                () = stalled => signal,
                 signal = insisted => signal,
+                () = stalled => signal,
             }
         };
         tokio::select! {
