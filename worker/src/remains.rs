@@ -78,11 +78,15 @@ impl Sweep {
 
     /// Sends SIGKILL to all that is alive now.
     pub fn round(&mut self) {
+        for members in self.trees.values_mut() {
+            members.retain(|id| Stat::of(id.pid).is_some_and(|stat| stat.id == *id && !stat.is_dead));
+        }
+        // After the dead are dropped: one that is found here and exits may have forked, so it has to
+        // count as alive until the next round has looked.
         for (tag, process) in tree::tagged(|tag| self.trees.contains_key(&tag)) {
             self.trees.entry(tag).or_default().insert(process);
         }
         for members in self.trees.values_mut() {
-            members.retain(|id| Stat::of(id.pid).is_some_and(|stat| stat.id == *id && !stat.is_dead));
             // Before any kill, while the way down to an untagged process still stands.
             let mut below = HashSet::new();
             for &member in members.iter() {
