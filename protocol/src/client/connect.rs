@@ -1,10 +1,12 @@
 //! Reaching the supervisor: connecting, starting one, and calling again when it goes away.
 
 use std::io::{ErrorKind, Read};
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+use nix::sys::socket::{Shutdown, shutdown};
 
 use super::Client;
 use crate::greeting::Intent;
@@ -234,7 +236,9 @@ impl Drop for Line {
     /// Closing gives back the results that were set aside for this line. A call on a kept connection
     /// could overtake that; one that must first be accepted and greeted comes after it.
     fn drop(&mut self) {
-        if let (Some(_), Ok(mut idle)) = (self.wire.take(), self.client.idle.lock()) {
+        if let (Some(wire), Ok(mut idle)) = (self.wire.take(), self.client.idle.lock()) {
+            // A close alone is not seen while another thread's fork holds a copy.
+            let _ = shutdown(wire.stream.as_raw_fd(), Shutdown::Both);
             idle.clear();
         }
     }
