@@ -208,6 +208,24 @@ fn with_all_of_subvisor_killed_the_next_start_sweeps_the_tree() {
     rig.assert_tidy();
 }
 
+#[test]
+fn the_sweep_catches_a_process_that_keeps_forking_and_exiting() {
+    let rig = Rig::new();
+    // One process at a time, for a bounded number of hops. It is found by the lock that it holds,
+    // as a look at /proc can miss it.
+    rig.write(
+        "hop",
+        "hop() { case $1 in 0) ;; *00) exec sh hop $(($1 - 1)) ;; *) hop $(($1 - 1)) & ;; esac; }; hop $1",
+    );
+    let id =
+        rig.start(&["--", "sh", "-c", "exec 9> held; flock 9; sh hop 19999; echo > ready; exec sleep 300"]);
+    rig.read_when_written("ready");
+
+    kill_all_of_subvisor(&rig);
+    assert_fields!(rig.wait(&id), {"reason": "session_gone", "survivors": []});
+    std::fs::File::open(rig.path("held")).unwrap().try_lock().expect("it has survived");
+}
+
 /// Edits the store's copy of the only task's state. No supervisor may be running.
 fn edit_state(rig: &Rig, edit: impl FnOnce(&str) -> String) {
     let state: String = rig.database().query_row("SELECT state FROM runs", [], |row| row.get(0)).unwrap();

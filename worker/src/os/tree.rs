@@ -69,6 +69,9 @@ pub fn kill_children(spare: impl Fn(i32) -> bool) {
     }
 }
 
+/// Others' short-lived processes must not keep a search going for ever.
+const MAX_LISTINGS: u32 = 100;
+
 /// Every living process whose tag is `wanted`.
 pub fn tagged(wanted: impl Fn(Tag) -> bool) -> Vec<(Tag, ProcessId)> {
     let identify = |pid| {
@@ -77,7 +80,17 @@ pub fn tagged(wanted: impl Fn(Tag) -> bool) -> Vec<(Tag, ProcessId)> {
         // Read again, in case the pid changed hands before its start time was read.
         (Tag::of(pid) == Some(tag)).then_some((tag, stat.id))
     };
-    numbered("/proc").filter_map(identify).collect()
+    // One that forks and exits between the listing and the look at it leaves a child that was not
+    // listed. So it is listed again until all that is new was alive, and thus seen for what it is.
+    let (mut found, mut seen) = (Vec::new(), HashSet::new());
+    for listing in 0..MAX_LISTINGS {
+        let new: Vec<_> = numbered("/proc").filter(|&pid| seen.insert(pid)).collect();
+        found.extend(new.iter().copied().filter_map(identify));
+        if listing > 0 && new.into_iter().all(|pid| Stat::of(pid).is_some_and(|stat| !stat.is_dead)) {
+            break;
+        }
+    }
+    found
 }
 
 /// Bytes that a process, and the children that it has reaped, have read and written.
