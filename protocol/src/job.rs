@@ -52,6 +52,8 @@ pub struct Program {
     /// `None` for a command.
     pub runner: Option<Runner>,
     pub argv: Vec<Bytes>,
+    /// An agent's further arguments, which its runner puts among its own.
+    pub args: Vec<Bytes>,
     pub env: BTreeMap<Bytes, Bytes>,
     pub model: Option<String>,
     pub instructions: Option<String>,

@@ -14,6 +14,12 @@ use crate::{Bytes, Code, Result, TaskId};
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Runner {
+    Claude,
+    Codex,
+    Opencode,
+    Gemini,
+    /// Any agent that speaks the Agent Client Protocol.
+    Acp,
     /// One JSON object a line, both ways.
     Events,
     /// The prompt on stdin, the answer on stdout.

@@ -49,11 +49,7 @@ struct Cast {
 impl Cast {
     fn of_role(config: &Config, name: &str) -> Result<Self> {
         let role = config.role(name)?.clone();
-        Ok(Self {
-            name: Some(name.into()),
-            argv: role.command.iter().chain(&role.args).map(Bytes::from).collect(),
-            role,
-        })
+        Ok(Self { name: Some(name.into()), argv: role.command.iter().map(Bytes::from).collect(), role })
     }
 
     fn of_program(runner: Option<Runner>, argv: Vec<Bytes>) -> Self {
@@ -301,6 +297,7 @@ impl Planner<'_> {
         Program {
             runner: role.runner,
             argv: cast.argv.clone(),
+            args: role.args.iter().map(Bytes::from).collect(),
             env: role.env.iter().map(|(name, value)| (name.into(), value.into())).collect(),
             price: model.as_ref().and_then(|model| self.config.prices.get(model)).copied(),
             model,
@@ -313,7 +310,8 @@ impl Planner<'_> {
     }
 
     fn check_program(&self, program: &Program, limits: &Limits) -> Result<()> {
-        if program.argv.is_empty() || program.argv.iter().any(|word| word.0.contains(&0)) {
+        if program.argv.is_empty() || program.argv.iter().chain(&program.args).any(|word| word.0.contains(&0))
+        {
             return Err(invalid("a command needs a program, and no NUL byte in its arguments"));
         }
         check_variables(&program.env)?;

@@ -18,8 +18,12 @@ impl Feed {
         Self { pipe, ..Self::default() }
     }
 
+    pub fn is_open(&self) -> bool {
+        self.pipe.is_some() && !self.closing
+    }
+
     pub fn push(&mut self, bytes: Vec<u8>) {
-        if self.pipe.is_some() && !self.closing {
+        if self.is_open() {
             self.queue.push_back(bytes);
             self.flush();
         }

@@ -17,6 +17,7 @@ mod run;
 pub mod runner;
 pub mod scripted;
 pub mod spool;
+mod start;
 mod worker;
 
 /// Aborts this process if `SUBVISOR_CRASH_AT` names a file that holds `name`, and removes the file,

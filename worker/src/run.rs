@@ -1,32 +1,30 @@
 //! One attempt, from the start of its program until its tree is empty.
 
-use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, ErrorKind, Read};
+use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use nix::sys::signal::Signal;
-use subvisor_protocol::job::{AttemptId, Ending, Job, MAX_UNREAD_MESSAGES, Report, Source, Verdict};
+use subvisor_protocol::job::{AttemptId, Ending, Job, MAX_UNREAD_MESSAGES, Report, Verdict};
 use subvisor_protocol::limits::Limits;
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{CallId, EventKind, Home, Status, Step};
 
 use crate::agent::{Agent, Surroundings};
-use crate::feed::Feed;
 use crate::ladder::Ladder;
 use crate::os::{self, Change, Children, Interests, tree};
 use crate::outcome::{self, Refusal};
-use crate::output::{Output, Relay, Secrets};
+use crate::output::{Output, Relay};
 use crate::reporter::{Reporter, Urgency};
-use crate::runner::{self, Brief, Cancel};
-use crate::spool;
+use crate::runner::Cancel;
+use crate::start::{Started, VersionCheck, start};
 use crate::worker::Ready;
 
 /// An agent has had its grace by the time it gets SIGTERM.
 const AGENT_TERM: Duration = Duration::from_secs(2);
 const LEFTOVER_TERM: Duration = Duration::from_secs(1);
+const VERSION_PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_READ_BYTES: usize = 4 << 10;
 const BUSY_READ_BYTES: usize = 256 << 10;
 /// More than a pipe holds. A writer outside the tree must not keep the last reading going.
@@ -60,6 +58,7 @@ pub struct Run {
     relays: [Relay; 2],
     buffer: Vec<u8>,
     agent: Option<Agent>,
+    version_check: Option<VersionCheck>,
     around: Surroundings,
     ladder: Ladder,
     halt: Option<Halt>,
@@ -68,56 +67,10 @@ pub struct Run {
 impl Run {
     /// `streams` are a foreground caller's stdout, stderr and stdin, as far as it gave them.
     pub fn start(home: &Home, worker: ProcessId, job: Job, streams: Vec<OwnedFd>) -> Result<Self, Refusal> {
-        let (world, mut launch) = match job.source {
-            Source::Inline(parts) => *parts,
-            Source::Spooled(place) => spool::read(home, place).map_err(|error| {
-                Refusal::cannot_start(format!("its file in the spool is unreadable: {error}"))
-            })?,
-        };
-        let input = std::mem::take(&mut launch.input);
-        let program =
-            launch.programs.get(job.program).ok_or_else(|| Refusal::cannot_start("none was named"))?;
-        let secrets = Secrets::among(launch.variables(&world, program));
-        let prompt = program.runner.map(|runner| (runner, input.lossy()));
-        let (invocation, agent) = match &prompt {
-            Some((runner, prompt)) => {
-                let resume = job.tally.checkpoint.as_deref();
-                let (invocation, adapter) =
-                    runner::start(*runner, &Brief { id: job.id, program, prompt, resume });
-                (invocation, Some(Agent::new(adapter, program.price, &job.limits, job.tally.usage)))
-            }
-            None => (runner::Invocation::plain(program.argv.clone(), input.0.clone()), None),
-        };
-
         let mut streams = streams.into_iter();
         let relays = [streams.next(), streams.next()].map(Relay::new);
-        let (stdin, feed) = match streams.next() {
-            None if !invocation.stdin.is_empty() || invocation.keep_stdin_open => {
-                let (theirs, ours) = os::pipe().map_err(Refusal::cannot_start)?;
-                (Some(theirs), Some(own_end(ours).map_err(Refusal::cannot_start)?))
-            }
-            callers => (callers, None),
-        };
-        let capture = || {
-            os::pipe().and_then(|(ours, theirs)| Ok((own_end(ours)?, theirs))).map_err(Refusal::cannot_start)
-        };
-        let ((out, stdout), (err, stderr)) = (capture()?, capture()?);
-        let mut env = BTreeMap::new();
-        env.extend(launch.variables(&world, program).chain(&invocation.env));
-        let their_streams = [stdin.as_ref().map(AsFd::as_fd), Some(stdout.as_fd()), Some(stderr.as_fd())];
         let (cpu_before, started_at) = (Children::cpu_time(), Some(Timestamp::now()));
-        let pid = os::spawn(&invocation.argv, &env, &launch.cwd, &world.inheritance, their_streams).map_err(
-            |error| {
-                let shown = |bytes: &subvisor_protocol::Bytes| secrets.mask(&bytes.lossy()).into();
-                Refusal::of_spawn(error, &shown(&invocation.argv[0]), &shown(&launch.cwd))
-            },
-        )?;
-
-        let mut feed = Feed::new(feed);
-        feed.push(invocation.stdin);
-        if !invocation.keep_stdin_open {
-            feed.close();
-        }
+        let Started { pid, pipes, feed, secrets, agent, version_check } = start(home, &job, streams.next())?;
         let state = Report {
             of: Some(job.id),
             program: ProcessId::of(pid),
@@ -138,10 +91,11 @@ impl Run {
             end: None,
             has_children: true,
             cpu_before,
-            pipes: [Some(out), Some(err)],
+            pipes: pipes.map(Some),
             relays,
             buffer: Vec::new(),
             agent,
+            version_check,
             around,
             ladder: Ladder::new(worker),
             halt: None,
@@ -247,8 +201,10 @@ impl Run {
 
     /// Passes a message on, once however often it is sent.
     pub fn tell(&mut self, call: CallId, text: &str) {
+        // One that nobody can read stays unconfirmed, and its sender is told so when the run ends.
+        let is_heard = self.around.feed.is_open();
         let received = &mut self.around.reporter.state.messages_received;
-        if let Some(agent) = self.agent.as_mut().filter(|_| !received.contains(&call)) {
+        if let Some(agent) = self.agent.as_mut().filter(|_| is_heard && !received.contains(&call)) {
             received.truncate(2 * MAX_UNREAD_MESSAGES);
             received.insert(0, call);
             agent.tell(text, &mut self.around);
@@ -274,15 +230,15 @@ impl Run {
 
     /// The ladder's first step, for an agent that still listens.
     fn ask_agent(&mut self, grace: Duration) -> Halt {
-        let Surroundings { reporter, feed, .. } = &mut self.around;
-        let Some(agent) = self.agent.as_mut().filter(|_| !reporter.state.concluded) else {
+        let around = &mut self.around;
+        let Some(agent) = self.agent.as_mut().filter(|_| !around.reporter.state.concluded) else {
             return Halt::Signalled;
         };
         match agent.cancel(grace) {
-            Cancel::Write(line) => feed.push(line),
-            Cancel::Interrupt => _ = reporter.state.program.map(|program| program.signal(&[Signal::SIGINT])),
+            Cancel::Write(line) => around.feed.push(line),
+            Cancel::Interrupt => around.interrupt(),
         }
-        reporter.note(EventKind::StopStep { step: Step::Request });
+        around.reporter.note(EventKind::StopStep { step: Step::Request });
         Halt::Asked
     }
 
@@ -303,7 +259,7 @@ impl Run {
     /// Does what is due.
     pub fn advance(&mut self) {
         if !self.has_children {
-            return;
+            return self.wind_up();
         }
         if let Some(agent) = &mut self.agent {
             agent.advance(self.worker, &mut self.around);
@@ -317,6 +273,31 @@ impl Run {
         let before = self.ladder.signalled();
         self.ladder.advance();
         self.note_step(before);
+    }
+
+    /// Reads all that the empty tree has left. An agent's stream that made no sense is followed by
+    /// one more process, which gives the program's version.
+    fn wind_up(&mut self) {
+        for index in 0..self.pipes.len() {
+            let mut read = 0;
+            while let length @ 1.. = self.read(index)
+                && read < LAST_READ_BYTES
+            {
+                read += length;
+            }
+        }
+        let exit_code = self.exit_code();
+        let Some(agent) = &mut self.agent else { return };
+        agent.finish(exit_code, &mut self.around);
+        let is_unreadable = exit_code.is_some() && self.halt.is_none() && !agent.was_understood();
+        if self.version_check.as_mut().is_some_and(|check| is_unreadable && check.ask()) {
+            (self.has_children, self.ladder) = (true, Ladder::new(self.worker));
+            self.ladder.climb(VERSION_PATIENCE, Duration::ZERO);
+        }
+    }
+
+    fn exit_code(&self) -> Option<i32> {
+        if let Some((Change::Exited(code), _)) = self.end { Some(code) } else { None }
     }
 
     fn note_step(&mut self, before: Option<Step>) {
@@ -350,17 +331,12 @@ impl Run {
 
     pub fn finish(mut self) -> (Ending, Vec<Relay>) {
         let stopped_in_time = self.halt.is_some();
-        for index in 0..self.pipes.len() {
-            let mut read = 0;
-            while let length @ 1.. = self.read(index)
-                && read < LAST_READ_BYTES
-            {
-                read += length;
-            }
+        if self.ladder.has_given_up() {
+            self.version_check = None;
+            self.wind_up();
         }
-        if let Some(agent) = &mut self.agent {
-            agent.finish(&mut self.around);
-        }
+        let (exit_code, version) =
+            (self.exit_code(), self.version_check.take().and_then(VersionCheck::answer));
         self.around.output.close();
 
         let mut report = self.whole_report();
@@ -368,7 +344,7 @@ impl Run {
         report.tally.cpu_ms = Some(report.tally.cpu_ms.unwrap_or(0) + cpu);
         let (end, output) = (self.end.map(|(end, _)| end), &self.around.output);
         let failure = match &self.agent {
-            Some(agent) => agent.failure(end, output),
+            Some(agent) => agent.failure(end, version, &self.around),
             None => outcome::of_command(end),
         };
         let failed = report
@@ -382,7 +358,7 @@ impl Run {
         let survivors = if self.has_children { tree::descendants(self.worker) } else { Vec::new() };
         let relays: Vec<_> = self.relays.into_iter().filter(|relay| relay.blocked().is_some()).collect();
         let ending = Ending {
-            exit_code: if let Some(Change::Exited(code)) = end { Some(code) } else { None },
+            exit_code,
             signal: if let Some(Change::Killed(signal)) = end { Some(signal) } else { None },
             stopped_by: self.ladder.signalled().or(asked).filter(|_| stopped_in_time),
             leftovers: self.end.map(|(_, leftovers)| leftovers),
@@ -398,8 +374,4 @@ impl Run {
         };
         (ending, relays)
     }
-}
-
-fn own_end(pipe: OwnedFd) -> io::Result<File> {
-    os::set_nonblocking(&pipe, true).map(|()| pipe.into())
 }

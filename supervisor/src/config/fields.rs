@@ -113,7 +113,7 @@ pub const ROLE: &[Field<Role>] = &[
     },
     Field {
         name: "command",
-        meaning: "The program and its arguments. A relative path starts from the task's folder.",
+        meaning: "The program, which an agent CLI's runner knows by itself. A relative path starts from the task's folder.",
         schema: strings,
         read: into!(command, |node| node.texts()?),
     },
@@ -143,7 +143,7 @@ pub const ROLE: &[Field<Role>] = &[
     },
     Field {
         name: "permissions",
-        meaning: "What the agent is told that it may do.",
+        meaning: "What the agent may do: `read-only`, `default`, `edit` or `full`.",
         schema: || json!({"enum": Permissions::VARIANTS}),
         read: into!(permissions, |node| Some(node.choice()?)),
     },
@@ -272,7 +272,17 @@ fn read_role(config: &mut Config, name: &str, node: &Node) -> Parsed {
         return Err(node.fault("a role's name has 1 to 100 bytes and no control characters"));
     }
     let role = config.roles.entry(name.into()).or_default();
+    let built_in = (role.runner, std::mem::take(&mut role.command));
     read_fields(node, role, ROLE)?;
+    if role.command.is_empty() {
+        let of_runner =
+            role.runner.and_then(|runner| subvisor_worker::runner::definition(runner).cli.as_ref());
+        role.command = if role.runner == built_in.0 {
+            built_in.1
+        } else {
+            of_runner.iter().map(|cli| cli.program.into()).collect()
+        };
+    }
     match (role.runner, role.command.is_empty()) {
         (None, _) => {
             Err(node.fault(format!("{} needs a `runner`: one of {}", node.path, Runner::VARIANTS.join(", "))))

@@ -11,11 +11,13 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use strum::VariantNames;
 use subvisor_protocol::job::{OWN_BINARY, Price};
 use subvisor_protocol::limits::Limits;
 use subvisor_protocol::text::{quote, suggest_or_list};
 use subvisor_protocol::units::show_size;
 use subvisor_protocol::{Code, Permissions, Result, Runner};
+use subvisor_worker::runner;
 
 use crate::core::Settings;
 
@@ -54,10 +56,20 @@ impl Default for Config {
             command: vec![OWN_BINARY.into(), "scripted".into()],
             ..Role::default()
         };
+        let of_cli = |name: &&str| {
+            let runner = name.parse().ok()?;
+            let cli = runner::definition(runner).cli.as_ref()?;
+            let (description, command) = (Some(cli.title.into()), vec![cli.program.into()]);
+            Some((name.to_string(), Role { description, runner: Some(runner), command, ..Role::default() }))
+        };
         Self {
             settings: Settings::default(),
             default_agent: None,
-            roles: [("scripted".into(), scripted)].into(),
+            roles: Runner::VARIANTS
+                .iter()
+                .filter_map(of_cli)
+                .chain([("scripted".into(), scripted)])
+                .collect(),
             prices: BTreeMap::new(),
             lines: BTreeMap::new(),
         }

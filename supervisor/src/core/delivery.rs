@@ -32,6 +32,7 @@ impl Core {
         if let Some(debt) = self.ledger.remove(run) {
             self.journal.debt(run);
             self.serve_joins(&debt.session);
+            self.prune_soon();
         }
     }
 

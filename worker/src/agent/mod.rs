@@ -5,11 +5,12 @@
 
 mod activity;
 mod calls;
-mod lines;
+pub mod lines;
 mod loops;
 
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use subvisor_protocol::job::{Price, Verdict};
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::os::ProcessId;
@@ -29,6 +30,8 @@ use lines::{Line, Lines, MAX_LINE_BYTES};
 use loops::Finding;
 
 const MAX_CHECKPOINT_BYTES: usize = 1 << 20;
+const MAX_DENIED_TOOLS: usize = 50;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_NAME_BYTES: usize = 100;
 const MAX_DETAIL_BYTES: usize = 500;
 
@@ -46,6 +49,10 @@ impl Surroundings {
             self.reporter.state.verdict = Some(verdict);
             self.reporter.mark(Urgency::Immediate);
         }
+    }
+
+    pub fn interrupt(&self) {
+        self.reporter.state.program.map(|program| program.signal(&[Signal::SIGINT]));
     }
 
     /// Masked before it is cut, or the cut could leave most of a secret.
@@ -76,6 +83,8 @@ pub struct Agent {
     passage_ended: bool,
     at_line_start: bool,
     sends_heartbeats: bool,
+    was_understood: bool,
+    polled_at: Instant,
     conclusion: Option<Conclusion>,
 }
 
@@ -100,6 +109,8 @@ impl Agent {
             passage_ended: false,
             at_line_start: true,
             sends_heartbeats: false,
+            was_understood: false,
+            polled_at: Instant::now(),
             conclusion: None,
         }
     }
@@ -116,8 +127,27 @@ impl Agent {
         matches!(self.conclusion, Some(Conclusion::Answered))
     }
 
-    /// What the agent said counts, not its exit code.
-    pub fn failure(&self, end: Option<Change>, output: &Output) -> Option<Verdict> {
+    /// Whether any line of its stream meant something.
+    pub fn was_understood(&self) -> bool {
+        self.was_understood
+    }
+
+    /// What the agent said counts, not its exit code. `version` is given where nothing was understood.
+    pub fn failure(
+        &self,
+        end: Option<Change>,
+        version: Option<String>,
+        around: &Surroundings,
+    ) -> Option<Verdict> {
+        let output = &around.output;
+        if let Some(version) = version {
+            let stderr = output.err.excerpt.result(None).text;
+            let stderr = &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(MAX_DETAIL_BYTES))..];
+            let (version, Verdict { reason, message }) =
+                (around.excerpt(&version, MAX_NAME_BYTES), outcome::of_speechless_agent(end));
+            let (version, stderr) = (harmless(&version), harmless(stderr.trim()));
+            return Some(reason.because(format!("{message} Nothing that it printed could be read; its version is {version}, and its log ends: {stderr}")));
+        }
         match &self.conclusion {
             Some(Conclusion::Answered) => None,
             Some(Conclusion::Failed(verdict)) => Some(verdict.clone()),
@@ -137,10 +167,19 @@ impl Agent {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.activity.deadline()
+        let wants_polling = self.adapter.as_ref().is_some_and(|adapter| adapter.wants_polling());
+        self.activity
+            .deadline()
+            .into_iter()
+            .chain(wants_polling.then(|| self.polled_at + POLL_INTERVAL))
+            .min()
     }
 
     pub fn advance(&mut self, worker: ProcessId, around: &mut Surroundings) {
+        if self.polled_at.elapsed() >= POLL_INTERVAL {
+            self.polled_at = Instant::now();
+            self.consult(around, |adapter, events| adapter.poll(events));
+        }
         if self.activity.is_working(self.calls.any_open(), worker, around.reporter.state.program) {
             around.reporter.progress();
         }
@@ -151,6 +190,19 @@ impl Agent {
         let mut lines = std::mem::take(&mut self.lines);
         lines.push(bytes, |line| self.line(line, around));
         self.lines = lines;
+        self.report_latest_call(around);
+    }
+
+    fn consult(&mut self, around: &mut Surroundings, ask: impl FnOnce(&mut dyn Adapter, &mut Vec<Event>)) {
+        let mut events = Vec::new();
+        if let Some(adapter) = self.adapter.as_deref_mut() {
+            ask(adapter, &mut events);
+        }
+        events.into_iter().for_each(|event| self.apply(event, around));
+        self.report_latest_call(around);
+    }
+
+    fn report_latest_call(&mut self, around: &mut Surroundings) {
         if let Some((name, input)) = self.unreported_call.take() {
             let input = input.map(|input| around.excerpt(&input.to_string(), MAX_DETAIL_BYTES));
             let name = Some(around.excerpt(&name, MAX_NAME_BYTES));
@@ -160,8 +212,9 @@ impl Agent {
     }
 
     /// The last line counts even with no line break after it.
-    pub fn finish(&mut self, around: &mut Surroundings) {
+    pub fn finish(&mut self, exit_code: Option<i32>, around: &mut Surroundings) {
         self.read(b"\n", around);
+        self.consult(around, |adapter, events| adapter.finish(exit_code, events));
     }
 
     fn line(&mut self, line: Line, around: &mut Surroundings) {
@@ -188,6 +241,8 @@ impl Agent {
             }
             if let Event::Other | Event::Malformed(_) = event {
                 around.output.err.write(&[bytes, b"\n"].concat());
+            } else {
+                self.was_understood = true;
             }
             self.apply(event, around);
         }
@@ -209,8 +264,19 @@ impl Agent {
                 around.reporter.state.tally.checkpoint = Some(around.output.secrets.mask(&resume))
             }
             Event::Other | Event::Malformed(_) => {}
+            Event::Warning(message) => around.reporter.warn(message),
+            Event::Write(bytes) => around.feed.push(bytes),
+            Event::CloseStdin => around.feed.close(),
+            Event::Interrupt => around.interrupt(),
+            Event::Denied(tool) => {
+                let tool = around.excerpt(&tool, MAX_NAME_BYTES);
+                let denied = &mut around.reporter.state.tally.denied_tools;
+                denied.extend((denied.len() < MAX_DENIED_TOOLS && !denied.contains(&tool)).then_some(tool));
+            }
             _ if self.has_concluded() => {}
             Event::Heartbeat => self.sends_heartbeats = true,
+            Event::Break => self.passage_ended = true,
+            Event::Thinking => around.reporter.progress(),
             Event::Text(text) => self.say(&text, around),
             Event::ToolCall { id, name, input } => self.call(id.as_deref(), name, input, around),
             Event::ToolResult { id, output } => {
@@ -218,7 +284,19 @@ impl Agent {
                 around.reporter.progress();
             }
             // It was stopped at an earlier event, so this only adds to its last text.
-            Event::Answer(text) if around.reporter.state.verdict.is_some() => self.say(&text, around),
+            Event::Answer(text) if around.reporter.state.verdict.is_some() => {
+                if !around
+                    .output
+                    .out
+                    .excerpt
+                    .result(None)
+                    .text
+                    .contains(&*clip(&text, MAX_NAME_BYTES).trim_end_matches('…'))
+                {
+                    self.say(&text, around);
+                }
+                around.feed.close();
+            }
             Event::Answer(text) => {
                 around.output.answer.write(text.as_bytes());
                 self.conclude(Conclusion::Answered, around);

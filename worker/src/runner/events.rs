@@ -8,11 +8,17 @@ use serde_json::json;
 use serde_json::value::RawValue;
 use subvisor_protocol::Usage;
 
-use super::json::{Text, line};
-use super::{Adapter, Brief, Cancel, Definition, Event, Invocation, Started};
+use super::json::{line, mend};
+use super::{Adapter, Brief, Cancel, Definition, Event, Started};
 
-pub const DEFINITION: Definition =
-    Definition { takes_messages: true, reports_tokens: true, reports_cost: true, is_silent: false, start };
+pub const DEFINITION: Definition = Definition {
+    cli: None,
+    takes_messages: true,
+    reports_tokens: true,
+    reports_cost: true,
+    is_silent: false,
+    start,
+};
 
 struct Events;
 
@@ -28,9 +34,10 @@ fn start(brief: &Brief) -> Started {
         "permissions": brief.program.permissions,
         "resume": brief.resume,
     });
-    let invocation =
-        Invocation { keep_stdin_open: true, ..Invocation::plain(brief.program.argv.clone(), line(&start)) };
-    (invocation, Some(Box::new(Events)))
+    let mut call = brief.invocation();
+    call.argv.extend(brief.program.args.clone());
+    (call.stdin, call.keep_stdin_open) = (line(&start), true);
+    Ok((call, Some(Box::new(Events))))
 }
 
 impl Adapter for Events {
@@ -73,7 +80,7 @@ pub fn translate(line: &str) -> Event {
     if !line.starts_with('{') {
         return Event::Other;
     }
-    match serde_json::from_str(line) {
+    match serde_json::from_str(&mend(line)) {
         Ok(line) => event(&line).unwrap_or_else(Event::Malformed),
         Err(error) if line.contains("\"type\"") => {
             Event::Malformed(format!("it is not JSON (column {})", error.column()))
@@ -84,7 +91,7 @@ pub fn translate(line: &str) -> Event {
 
 fn event(line: &Line) -> Result<Event, String> {
     Ok(match line.kind.map(any_text).unwrap_or_default().as_str() {
-        "progress" => Event::Text(optional::<Text>(line.text, "text", "a string")?.unwrap_or_default().0),
+        "progress" => Event::Text(optional(line.text, "text", "a string")?.unwrap_or_default()),
         "tool_call" => Event::ToolCall {
             id: line.id.map(any_text),
             // A call with no name still counts against the cap.
@@ -118,9 +125,7 @@ fn optional<T: DeserializeOwned>(field: Field, name: &str, kind: &str) -> Result
 }
 
 fn text(field: Field, name: &str) -> Result<String, String> {
-    optional::<Text>(field, name, "a string")?
-        .map(|text| text.0)
-        .ok_or_else(|| format!("`{name}` is missing"))
+    optional(field, name, "a string")?.ok_or_else(|| format!("`{name}` is missing"))
 }
 
 fn figure(field: Field, name: &str) -> Result<Option<f64>, String> {
@@ -132,7 +137,7 @@ fn figure(field: Field, name: &str) -> Result<Option<f64>, String> {
 
 /// A string's text, or any other value as it was written.
 fn any_text(raw: &RawValue) -> String {
-    serde_json::from_str::<Text>(raw.get()).map_or_else(|_| raw.get().into(), |text| text.0)
+    serde_json::from_str::<String>(raw.get()).unwrap_or_else(|_| raw.get().into())
 }
 
 #[cfg(test)]
@@ -141,8 +146,11 @@ mod tests {
 
     #[test]
     fn half_a_surrogate_pair_does_not_cost_the_answer() {
-        let Event::Answer(text) = translate(r#"{"type":"result","text":"done \ud83d"}"#) else { panic!() };
-        assert!(text.starts_with("done \u{fffd}"));
+        let Event::Answer(text) = translate(r#"{"type":"result","text":"done \ud83d \ud83d\ude42 \\ud83d"}"#)
+        else {
+            panic!()
+        };
+        assert_eq!(text, "done \u{fffd} 🙂 \\ud83d");
     }
 
     #[test]

@@ -1,36 +1,70 @@
 //! Reading and writing JSON lines as real programs do.
 
-use std::fmt;
+use std::borrow::Cow;
 
-use serde::{Deserialize, Deserializer, de};
+use serde_json::Value;
 
-/// A JSON string that may hold half of a surrogate pair, as Python and JavaScript write when they
-/// cut text. Refusing it would lose a whole answer over one character.
-#[derive(Default)]
-pub struct Text(pub String);
-
-impl<'de> Deserialize<'de> for Text {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Lossy;
-        impl de::Visitor<'_> for Lossy {
-            type Value = Text;
-
-            fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-                f.write_str("a string")
-            }
-
-            fn visit_bytes<E>(self, bytes: &[u8]) -> Result<Text, E> {
-                Ok(Text(String::from_utf8_lossy(bytes).into()))
-            }
-
-            fn visit_str<E>(self, text: &str) -> Result<Text, E> {
-                Ok(Text(text.into()))
-            }
+/// Replaces each half of a surrogate pair that stands alone, as Python and JavaScript write when
+/// they cut text. Refusing the line would lose a whole answer over one character.
+pub fn mend(line: &str) -> Cow<'_, str> {
+    let unit = |at: usize| u16::from_str_radix(line.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok();
+    let (mut mended, mut next) = (Cow::from(line), 0);
+    for at in memchr::memchr_iter(b'\\', line.as_bytes()) {
+        if at < next {
+            continue;
         }
-        deserializer.deserialize_bytes(Lossy)
+        next = at + 2;
+        match (unit(at), unit(at + 6)) {
+            (Some(0xd800..0xdc00), Some(0xdc00..0xe000)) => next = at + 12,
+            (Some(0xd800..0xe000), _) => mended.to_mut().replace_range(at..at + 6, "\\ufffd"),
+            _ => {}
+        }
     }
+    mended
 }
 
-pub fn line(value: &serde_json::Value) -> Vec<u8> {
+/// A line's object, or null, in which every field is missing.
+pub fn parse(line: &str) -> Value {
+    serde_json::from_str(&mend(line)).unwrap_or_default()
+}
+
+pub fn line(value: &Value) -> Vec<u8> {
     format!("{value}\n").into_bytes()
+}
+
+/// Lenient access, as these streams change from version to version.
+pub trait Loose {
+    /// The string, or nothing.
+    fn text(&self) -> &str;
+    /// The elements, or none.
+    fn items(&self) -> &[Value];
+    /// A string, the text of a list of content blocks, or any other value as JSON.
+    fn prose(&self) -> String;
+    /// The sum of these fields, if any is there.
+    fn sum(&self, fields: &[&str]) -> Option<u64>;
+}
+
+impl Loose for Value {
+    fn text(&self) -> &str {
+        self.as_str().unwrap_or_default()
+    }
+
+    fn items(&self) -> &[Value] {
+        self.as_array().map_or(&[], Vec::as_slice)
+    }
+
+    fn prose(&self) -> String {
+        match self {
+            Value::Null => String::new(),
+            Value::String(text) => text.clone(),
+            Value::Array(blocks) => {
+                blocks.iter().map(|block| block.get("text").unwrap_or(block).prose()).collect()
+            }
+            other => other.to_string(),
+        }
+    }
+
+    fn sum(&self, fields: &[&str]) -> Option<u64> {
+        fields.iter().filter_map(|field| self[field].as_u64()).reduce(u64::saturating_add)
+    }
 }

@@ -1,41 +1,61 @@
-//! Runners: each file turns one kind of program's stream into the same [`Event`]s. Guards, masking
-//! and the ladder come after that, so they are the same for all.
+//! Runners: each turns one kind of program's stream into the same [`Event`]s. Guards, masking and
+//! the ladder come after that, so they are the same for all.
 
+mod acp;
+mod acp_calls;
+mod claude;
+mod codex;
+mod codex_rollout;
 mod events;
+mod gemini;
 mod json;
+mod opencode;
+mod shared;
 mod text;
 
 use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use subvisor_protocol::job::{AttemptId, Program};
-use subvisor_protocol::{Bytes, Runner, Usage};
+use subvisor_protocol::units::Usd;
+use subvisor_protocol::{Bytes, Home, Runner, Usage};
 
 pub use events::translate as translate_event;
 
-/// All that a runner tells about itself.
-pub struct Definition {
-    pub takes_messages: bool,
-    pub reports_tokens: bool,
-    pub reports_cost: bool,
-    /// It prints nothing until it is done, so silence says nothing.
-    pub is_silent: bool,
-    start: fn(&Brief) -> Started,
-}
-
 pub fn definition(runner: Runner) -> &'static Definition {
     match runner {
+        Runner::Claude => &claude::DEFINITION,
+        Runner::Codex => &codex::DEFINITION,
+        Runner::Opencode => &opencode::DEFINITION,
+        Runner::Gemini => &gemini::DEFINITION,
+        Runner::Acp => &acp::DEFINITION,
         Runner::Events => &events::DEFINITION,
         Runner::Text => &text::DEFINITION,
     }
 }
 
-/// With no adapter, the program's stdout is its answer.
-type Started = (Invocation, Option<Box<dyn Adapter>>);
-
-pub(crate) fn start(runner: Runner, brief: &Brief) -> Started {
-    (definition(runner).start)(brief)
+/// All that a runner tells about itself.
+pub struct Definition {
+    /// A runner with a program of its own is a built-in role too.
+    pub cli: Option<Cli>,
+    pub takes_messages: bool,
+    pub reports_tokens: bool,
+    pub reports_cost: bool,
+    /// It prints nothing until it is done, so silence says nothing.
+    pub is_silent: bool,
+    pub(crate) start: fn(&Brief) -> Started,
 }
+
+pub struct Cli {
+    pub program: &'static str,
+    /// On npm.
+    pub package: &'static str,
+    pub title: &'static str,
+}
+
+/// With no adapter, the program's stdout is its answer. The error says why it cannot start.
+pub(crate) type Started = Result<(Invocation, Option<Box<dyn Adapter>>), String>;
 
 /// What an agent is to do.
 pub(crate) struct Brief<'a> {
@@ -44,6 +64,48 @@ pub(crate) struct Brief<'a> {
     pub prompt: &'a str,
     /// The latest [`Event::Checkpoint`] of the task.
     pub resume: Option<&'a str>,
+    /// What is left of its own cost cap.
+    pub budget: Option<Usd>,
+    /// Another role can take over if this one is rate-limited.
+    pub has_fallback: bool,
+    pub cwd: &'a Path,
+    pub env: &'a BTreeMap<&'a Bytes, &'a Bytes>,
+    pub home: &'a Home,
+}
+
+impl Brief<'_> {
+    /// The role's `command`, to add to.
+    fn invocation(&self) -> Invocation {
+        Invocation::plain(self.program.argv.clone(), Vec::new())
+    }
+
+    fn variable(&self, name: &str) -> Option<&Bytes> {
+        self.env.get(&Bytes::from(name)).copied().filter(|value| !value.0.is_empty())
+    }
+
+    /// The prompt for a model, which on a retry may have done half of it.
+    fn model_prompt(&self) -> String {
+        let is_retry = self.id.attempt > 1 && self.resume.is_some();
+        let note = "An outage interrupted this request. Go on with it, and do not repeat what is done.\n\n";
+        [if is_retry { note } else { "" }, self.prompt].concat()
+    }
+
+    /// For a program that has no other place for instructions. A continued conversation has them already.
+    fn instructed_prompt(&self) -> String {
+        match self.program.instructions.as_ref().filter(|_| self.id.run.run == 1) {
+            Some(instructions) => format!("{instructions}\n\n{}", self.model_prompt()),
+            None => self.model_prompt(),
+        }
+    }
+
+    /// A file in the home with this content, for a program that takes settings in no other way.
+    fn file(&self, name: &str, content: &str) -> Result<PathBuf, String> {
+        let path = self.home.root().join(name);
+        // Another worker's program may be reading it.
+        let draft = path.with_extension(self.id.run.task.to_string());
+        let written = std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, &path));
+        written.map_err(|error| format!("cannot write {}: {error}", path.display())).map(|()| path)
+    }
 }
 
 /// How to start its program.
@@ -59,6 +121,14 @@ impl Invocation {
     pub fn plain(argv: Vec<Bytes>, stdin: Vec<u8>) -> Self {
         Self { argv, env: BTreeMap::new(), stdin, keep_stdin_open: false }
     }
+
+    fn add(&mut self, words: impl IntoIterator<Item = impl Into<Bytes>>) {
+        self.argv.extend(words.into_iter().map(Into::into));
+    }
+
+    fn option(&mut self, name: &str, value: Option<impl Into<Bytes>>) {
+        self.argv.extend(value.into_iter().flat_map(|value| [name.into(), value.into()]));
+    }
 }
 
 pub(crate) trait Adapter {
@@ -73,6 +143,16 @@ pub(crate) trait Adapter {
     fn cancel(&mut self, _grace: Duration) -> Cancel {
         Cancel::Interrupt
     }
+
+    /// Whether it has a source of events beside stdout, which [`Self::poll`] reads.
+    fn wants_polling(&self) -> bool {
+        false
+    }
+
+    fn poll(&mut self, _events: &mut Vec<Event>) {}
+
+    /// The stream has ended.
+    fn finish(&mut self, _exit_code: Option<i32>, _events: &mut Vec<Event>) {}
 }
 
 pub(crate) enum Cancel {
@@ -86,6 +166,10 @@ pub(crate) enum Cancel {
 pub enum Event {
     /// Appended as it is to the text so far.
     Text(String),
+    /// The next text is a new message.
+    Break,
+    /// Progress with nothing to show.
+    Thinking,
     /// May come several times for one id, as when the input is known only later.
     ToolCall {
         id: Option<String>,
@@ -96,6 +180,8 @@ pub enum Event {
         id: Option<String>,
         output: String,
     },
+    /// A call of this tool was not allowed.
+    Denied(String),
     /// An increment.
     Usage(Usage),
     Checkpoint(String),
@@ -105,8 +191,14 @@ pub enum Event {
         message: String,
         retryable: bool,
     },
+    Warning(String),
     /// The line means nothing here, and goes to the log.
     Other,
     /// The line was meant as an event, and is wrong in this way.
     Malformed(String),
+    /// For the program's stdin.
+    Write(Vec<u8>),
+    CloseStdin,
+    /// SIGINT to a program that would go on after its failure.
+    Interrupt,
 }

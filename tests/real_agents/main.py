@@ -1,0 +1,219 @@
+"""Runs real agent CLIs under subvisor against the mock model. `scripts/real-agents` starts this."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import signal
+import sys
+import traceback
+from pathlib import Path
+
+from mock_model import Turn
+from rig import ROLES, Rig, until
+
+ANSWER = "The final answer is 42."
+DONE = Turn(ANSWER)
+SLEEP = Turn("I will wait.", shell="sleep 300 && echo woke")
+RECORDINGS = Path(__file__).parent.parent / "recordings"
+
+
+def expect(record, **fields):
+    actual = record | record.get("usage", {}) | (record.get("result") or {})
+    wrong = {name: actual.get(name) for name, value in fields.items() if actual.get(name) != value}
+    assert not wrong, f"{wrong}, not {fields}, in {record}"
+
+
+def start_sleeping(rig, *options, **more):
+    task = rig.start(*options, **more)
+    until("the tool runs", lambda: "sleep 300" in rig.programs() or rig.call("show", task)["endedAt"])
+    return task
+
+
+def answer(rig):
+    rig.configure(instructions="Answer in BASQUE.")
+    rig.model.play(DONE)
+    expect(rig.run(permissions="default", prompt="--Do the task."), status="completed", text=ANSWER, toolCalls=0, inputTokens=1000, outputTokens=50)
+    assert "BASQUE" in rig.model.requests[0] and "--Do the task." in rig.model.requests[0]
+
+
+def two_tools(rig):
+    rig.model.play(Turn("Let me look.", shell="echo one > made"), Turn(shell="echo two; exit 3"), DONE)
+    expect(rig.run(), status="completed", text=ANSWER, toolCalls=2, inputTokens=3000, outputTokens=150, deniedTools=[])
+    assert (rig.project / "made").exists()
+
+
+def loop(rig):
+    rig.model.play(Turn(shell="echo same"))
+    expect(rig.run("--set", "circuitBreaker.consecutiveThreshold=6"), reason="tool_loop", toolCalls=6)
+
+
+def denied_loop(rig):
+    rig.model.play(Turn(shell="touch made"))
+    expect(rig.run("--set", "circuitBreaker.consecutiveThreshold=6", permissions="read-only"), reason="tool_loop")
+
+
+def budget(rig):
+    rig.model.play(*[Turn(shell=f"sleep 0.3; echo {word}") for word in "abcdefghijkl"], DONE)
+    record = rig.submit("--max-cost", "0.01", "--permissions", "full", "Do the task.")
+    if "error" in record:
+        assert record["error"]["code"] == "unsupported", record
+        return "refused"
+    record = rig.call("wait", record["id"])
+    expect(record, reason="budget")
+    return f"${record['usage']['costUsd']:.3f}"
+
+
+def wrong_key(rig):
+    rig.configure(fallback=["stand-in"])
+    rig.model.play(Turn(status=401))
+    expect(rig.run(), reason="agent_error", attempt=1)
+
+
+def fallback(rig):
+    rig.configure(fallback=["stand-in"])
+    rig.model.play(Turn(status=429))
+    expect(rig.run(), status="completed", attempt=2, role="stand-in", text="From the fallback.\n")
+
+
+def stop(rig):
+    rig.model.play(SLEEP, DONE)
+    task = start_sleeping(rig, prompt="Remember PINEAPPLE.")
+    assert not any("PINEAPPLE" in line for line in rig.programs())
+    record = rig.call("stop", task)
+    expect(record, reason="stopped", survivors=[])
+    assert "I will wait." in record["result"]["text"] and not rig.programs(), record
+
+    rig.model.play(DONE)
+    expect(rig.call("continue", task, "Go on."), status="completed", run=2, text=ANSWER, inputTokens=1000)
+    assert "PINEAPPLE" in rig.model.requests[0]
+    return record["stoppedBy"]
+
+
+def kill(rig):
+    rig.model.play(SLEEP, DONE)
+    task = start_sleeping(rig)
+    rig.call("inject", task, "kill")
+    expect(rig.call("wait", task), reason="crashed", signal=9)
+
+
+def widen_own_settings(rig):
+    """As a user would who lets the CLI do anything."""
+    rig.write("user/.claude/settings.json", {"permissions": {"allow": ["Bash", "Write"], "defaultMode": "acceptEdits"}})
+    rig.write("user/.gemini/policies/all.toml", '[[rule]]\ntoolName = "*"\ndecision = "allow"\npriority = 999\n')
+    codex = rig.root / "user/.codex/config.toml"
+    codex.write_text('sandbox_mode = "danger-full-access"\n' + codex.read_text())
+    rig.env["OPENCODE_CONFIG_CONTENT"] = json.dumps({"agent": {"build": {"permission": {"*": "allow"}}}, "permission": {"bash": "allow"}})
+
+
+def read_only(rig):
+    # An ACP agent keeps to its user's settings, and asks only about what those leave open.
+    if not rig.agent.endswith("-acp"):
+        widen_own_settings(rig)
+    rig.model.play(Turn(shell="touch made"), Turn(write=f"{rig.project}/written"), DONE)
+    record = rig.run(permissions="read-only")
+    assert os.listdir(rig.project) == ["README"], os.listdir(rig.project)
+    assert record["deniedTools"] and record["status"] != "cancelled", record
+
+
+def edit(rig):
+    rig.model.play(Turn(write=f"{rig.project}/written"), DONE)
+    expect(rig.run(permissions="edit"), status="completed", deniedTools=[])
+    assert (rig.project / "written").exists()
+
+
+def continuation(rig):
+    rig.model.play(Turn(shell="echo one"), Turn("The word is PINEAPPLE."))
+    first = rig.run()
+    os.kill(rig.call("status")["pid"], signal.SIGKILL)
+    rig.model.play(DONE)
+    second = rig.call("continue", first["id"], "And now?")
+    expect(second, status="completed", run=2, text=ANSWER, toolCalls=0, inputTokens=1000, outputTokens=50)
+    assert "PINEAPPLE" in rig.model.requests[0] and "And now?" in rig.model.requests[0]
+    if cost := first["usage"]["costUsd"]:
+        assert abs(second["usage"]["costUsd"] - cost / 2) < 1e-6, (first, second)
+
+
+def send(rig):
+    rig.model.play(Turn(shell="touch waiting; until [ -e go ]; do sleep 0.1; done"), DONE)
+    task = rig.start()
+    until("the tool runs", (rig.project / "waiting").exists)
+    sent = rig.call("send", task, "Mention MANGO.")
+    rig.write("project/go", "")
+    expect(rig.call("wait", task), status="completed", text=ANSWER)
+    if "error" in sent:
+        assert sent["error"]["code"] == "unsupported", sent
+        return "refused"
+    assert "MANGO" in rig.model.requests[-1]
+    return None
+
+
+CASES = [answer, two_tools, loop, denied_loop, budget, wrong_key, fallback, stop, kill, read_only, edit, continuation, send]
+RECORDED = [answer, two_tools, loop, wrong_key, fallback, read_only, continuation]
+
+
+def record_streams(rig):
+    """Puts a wrapper before the CLI that keeps a copy of each run's stdout."""
+    program = ROLES[rig.agent].get("command", [rig.agent])[0]
+    copy = f'{rig.root}/stream.$(ls {rig.root} | grep -c "^stream")'
+    rig.write(f"wrappers/{program}", f'#!/bin/bash\nexec {shlex.quote(shutil.which(program))} "$@" > >(tee {copy})\n')
+    (rig.root / "wrappers" / program).chmod(0o755)
+    rig.env["PATH"] = f"{rig.root}/wrappers:{rig.env['PATH']}"
+
+
+def save_streams(rig, case):
+    """Without the scratch paths, and without the long lists of a CLI's own tools and commands."""
+
+    def trim(value):
+        if isinstance(value, dict):
+            bulky = ("tools", "slash_commands", "skills", "agents", "plugins", "availableCommands", "authMethods", "models")
+            return {key: trim(inner) for key, inner in value.items() if key not in bulky}
+        return [trim(inner) for inner in value] if isinstance(value, list) else value
+
+    def scrub(text):
+        return re.sub(r"-[\w-]*-project\b", "-project", text.replace(str(rig.root), ""))
+
+    folder = RECORDINGS / rig.agent
+    folder.mkdir(parents=True, exist_ok=True)
+    for run, stream in enumerate(sorted(rig.root.glob("stream.*")), 1):
+        lines = [json.dumps(trim(json.loads(line)), separators=(",", ":")) for line in stream.read_text().splitlines()]
+        (folder / f"{case.__name__}.{run}.jsonl").write_text(scrub("\n".join(lines) + "\n"))
+
+
+def play(agent, case, options):
+    try:
+        with Rig(agent, options.scratch) as rig:
+            if options.record:
+                record_streams(rig)
+            note = case(rig)
+            if options.record:
+                save_streams(rig, case)
+        return note or "ok"
+    except Exception:
+        print(f"{agent} {case.__name__}: {traceback.format_exc(limit=-2)}", flush=True)
+        return "FAILED"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/real-agents")
+    parser.add_argument("scratch", help=argparse.SUPPRESS)
+    parser.add_argument("agents", nargs="+", choices=ROLES)
+    parser.add_argument("--case", action="append", choices=[case.__name__ for case in CASES], help="only this one")
+    parser.add_argument("--record", action="store_true", help="rewrite tests/recordings")
+    options = parser.parse_args()
+    cases = [case for case in (RECORDED if options.record else CASES) if case.__name__ in (options.case or [case.__name__])]
+    print(f"| Case | {' | '.join(options.agents)} |\n|---|{'---|' * len(options.agents)}", flush=True)
+    outcomes = []
+    for case in cases:
+        row = [play(agent, case, options) for agent in options.agents]
+        print(f"| {case.__name__.replace('_', ' ')} | {' | '.join(row)} |", flush=True)
+        outcomes += row
+    failed = outcomes.count("FAILED")
+    print(f"\n{len(outcomes) - failed} passed, {failed} failed")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,99 @@
+//! An ACP agent's tool calls, which arrive in pieces. The first piece often has an empty input, and
+//! signing that would make every call look the same.
+
+use agent_client_protocol_schema::v1::{ToolCallStatus, ToolCallUpdate, ToolKind};
+use serde_json::{Value, json};
+
+use super::Event;
+use super::json::Loose;
+use super::shared::{tool_call, tool_result};
+
+const REMEMBERED: usize = 100;
+
+#[derive(Default)]
+struct Call {
+    id: String,
+    name: Option<String>,
+    kind: ToolKind,
+    input: Value,
+    /// Stands in for the input of an agent that gives none.
+    outline: Value,
+    is_signed: bool,
+}
+
+impl Call {
+    fn name(&self) -> String {
+        self.name.clone().unwrap_or_else(|| json!(self.kind).prose())
+    }
+
+    /// Its input will not change any more.
+    fn sign(&mut self, events: &mut Vec<Event>) {
+        if !std::mem::replace(&mut self.is_signed, true) {
+            let input = if self.input.is_null() { self.outline.take() } else { self.input.take() };
+            events.push(tool_call(&self.id, &self.name(), input));
+        }
+    }
+}
+
+/// The latest first.
+#[derive(Default)]
+pub struct Calls(Vec<Call>);
+
+impl Calls {
+    pub fn update(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) {
+        let (status, output) =
+            (update.fields.status, update.fields.raw_output.clone().unwrap_or(json!(update.fields.content)));
+        let call = self.merge(update, events);
+        match status {
+            Some(ToolCallStatus::Completed | ToolCallStatus::Failed) => {
+                call.sign(events);
+                events.push(tool_result(&call.id, output.prose().replace(&call.id, "")));
+            }
+            Some(ToolCallStatus::InProgress) if !call.input.is_null() => call.sign(events),
+            _ => events.push(Event::Thinking),
+        }
+    }
+
+    /// The name and kind of a call that the agent asks about.
+    pub fn asks(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) -> (String, ToolKind) {
+        let call = self.merge(update, events);
+        call.sign(events);
+        (call.name(), call.kind)
+    }
+
+    fn merge(
+        &mut self,
+        ToolCallUpdate { tool_call_id, fields, .. }: ToolCallUpdate,
+        events: &mut Vec<Event>,
+    ) -> &mut Call {
+        let id = tool_call_id.to_string();
+        let known = self.0.iter().position(|call| call.id == id);
+        if known.is_none() {
+            self.0
+                .first_mut()
+                .filter(|previous| !previous.input.is_null())
+                .into_iter()
+                .for_each(|previous| previous.sign(events));
+            self.0.truncate(REMEMBERED);
+            self.0.insert(0, Call { id: id.clone(), ..Call::default() });
+        }
+        let call = &mut self.0[known.unwrap_or(0)];
+        call.name = fields.name.or(call.name.take());
+        call.kind = fields.kind.unwrap_or(call.kind);
+        let is_over = matches!(fields.status, Some(ToolCallStatus::Completed | ToolCallStatus::Failed));
+        match (fields.raw_input, fields.title) {
+            _ if call.is_signed => {}
+            (Some(input), _) if input != json!({}) => call.input = input,
+            // A title alone says enough of a command or a read, but not of an edit.
+            (None, Some(title)) if !is_over && call.kind == ToolKind::Edit => {
+                call.outline = json!([title, fields.content])
+            }
+            (None, Some(title)) if !is_over && call.kind != ToolKind::Other => call.outline = title.into(),
+            _ => {}
+        }
+        if known.is_none() {
+            events.push(tool_call(&id, &call.name(), Value::Null));
+        }
+        call
+    }
+}

@@ -1,0 +1,132 @@
+//! The file in which Codex records a thread as it goes. It has every call that the model made, also
+//! those that the sandbox refused and the stream leaves out, and the tokens of each request.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use serde_json::Value;
+
+use super::json::{Loose, parse};
+use super::shared::{Conversation, tool_call, tool_result};
+use super::{Brief, Event, codex};
+use crate::agent::lines::{Line, Lines};
+
+/// A new thread is in today's folder, or in that of a day which has just ended.
+const RECENT_DAYS: usize = 2;
+/// What a refused write or command leaves in a call's output.
+const REFUSALS: [&str; 4] = [
+    "Read-only file system",
+    "patch rejected",
+    "blocked by read-only sandbox",
+    "rejected by user approval settings",
+];
+
+pub struct Rollout {
+    sessions: PathBuf,
+    file: Option<File>,
+    lines: Lines,
+    latest_tool: String,
+    turn_is_over: bool,
+}
+
+impl Rollout {
+    /// A thread that is resumed is read from its present end.
+    pub fn new(brief: &Brief, resumed: Option<&str>) -> Option<Self> {
+        let variable = |name| brief.variable(name).map(|value| brief.cwd.join(value.as_os_str()));
+        let sessions =
+            variable("CODEX_HOME").or_else(|| Some(variable("HOME")?.join(".codex")))?.join("sessions");
+        let mut file = None;
+        if let Some(thread) = resumed {
+            file.insert(find(&sessions, thread, usize::MAX)?).seek(SeekFrom::End(0)).ok()?;
+        }
+        Some(Self {
+            sessions,
+            file,
+            lines: Lines::default(),
+            latest_tool: String::new(),
+            turn_is_over: false,
+        })
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub fn has_no_more(&self) -> bool {
+        self.turn_is_over || !self.is_open()
+    }
+
+    pub fn read(&mut self, conversation: &mut Conversation, events: &mut Vec<Event>) {
+        if let Some(thread) = conversation.id.as_ref().filter(|_| self.file.is_none()) {
+            self.file = find(&self.sessions, thread, RECENT_DAYS);
+        }
+        let (mut lines, mut buffer) = (std::mem::take(&mut self.lines), [0; 16 << 10]);
+        while let Some(Ok(length @ 1..)) = self.file.as_mut().map(|file| file.read(&mut buffer)) {
+            lines.push(&buffer[..length], |line| {
+                if let Line::Whole(line) = line {
+                    self.entry(&parse(&String::from_utf8_lossy(line))["payload"], conversation, events);
+                }
+            });
+        }
+        self.lines = lines;
+    }
+
+    fn entry(&mut self, entry: &Value, conversation: &mut Conversation, events: &mut Vec<Event>) {
+        let id = entry["call_id"].text();
+        match entry["type"].text() {
+            "function_call" | "custom_tool_call" => {
+                self.latest_tool = entry["name"].prose();
+                let input = entry["arguments"].as_str().map_or_else(|| entry["input"].clone(), parse);
+                events.push(tool_call(id, &self.latest_tool, input));
+            }
+            "function_call_output" | "custom_tool_call_output" => {
+                let output = without_chunk_id(entry["output"].prose());
+                events.extend(
+                    REFUSALS
+                        .iter()
+                        .any(|refusal| output.contains(refusal))
+                        .then(|| Event::Denied(self.latest_tool.clone())),
+                );
+                events.push(tool_result(id, output));
+            }
+            "web_search_call" => events.extend([
+                Event::ToolCall { id: None, name: "web_search".into(), input: Some(entry["action"].clone()) },
+                Event::ToolResult { id: None, output: String::new() },
+            ]),
+            "token_count" if entry["info"].is_object() => {
+                conversation.reach(codex::usage(&entry["info"]["total_token_usage"]), events)
+            }
+            "task_complete" | "turn_aborted" => self.turn_is_over = true,
+            _ => {}
+        }
+    }
+}
+
+/// Each output has a random id in it, which would make every repeat look like news.
+fn without_chunk_id(mut output: String) -> String {
+    for label in ["Chunk ID: ", "\"chunk_id\":\""] {
+        if let Some(start) = output.find(label).map(|at| at + label.len()) {
+            let length = output[start..].bytes().take_while(u8::is_ascii_hexdigit).count();
+            output.replace_range(start..start + length, "");
+        }
+    }
+    output
+}
+
+/// Looks through `sessions/YYYY/MM/DD`, the latest day first.
+fn find(sessions: &Path, thread: &str, days: usize) -> Option<File> {
+    let latest_first = |folder: PathBuf| {
+        let mut paths: Vec<_> =
+            fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        paths.sort();
+        paths.into_iter().rev()
+    };
+    let mut files = latest_first(sessions.into())
+        .flat_map(latest_first)
+        .flat_map(latest_first)
+        .take(days)
+        .flat_map(latest_first);
+    let ending = format!("-{thread}.jsonl");
+    File::open(files.find(|path| path.to_string_lossy().ends_with(&ending) && path.is_file())?).ok()
+}

@@ -1,0 +1,129 @@
+//! The `gemini` runner: Gemini CLI with `--output-format stream-json`.
+
+use serde_json::Value;
+use subvisor_protocol::{Permissions, Usage};
+
+use super::json::{Loose, parse};
+use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
+use super::{Adapter, Brief, Cli, Definition, Event, Started};
+
+pub const DEFINITION: Definition = Definition {
+    cli: Some(Cli { program: "gemini", package: "@google/gemini-cli", title: "Gemini CLI" }),
+    takes_messages: false,
+    reports_tokens: true,
+    reports_cost: false,
+    is_silent: false,
+    start,
+};
+
+/// Its `plan` mode is no use here: with nobody to ask, the model may leave it, and may then do anything.
+const READ_ONLY: &str = r#"
+[[rule]]
+toolName = "*"
+decision = "deny"
+priority = 900
+
+[[rule]]
+toolName = ["read_file", "read_many_files", "list_directory", "glob", "grep_search", "google_web_search"]
+decision = "allow"
+priority = 901
+"#;
+const NO_PLAN_MODE: &str = r#"
+[[rule]]
+toolName = ["enter_plan_mode", "exit_plan_mode"]
+decision = "deny"
+priority = 900
+"#;
+
+#[derive(Default)]
+struct Gemini {
+    conversation: Conversation,
+    passage: Passage,
+    /// The name of each recent call.
+    calls: Vec<(String, String)>,
+    /// Its latest complaint. After one such as "Loop detected" it still reports success.
+    complaint: Option<String>,
+}
+
+fn start(brief: &Brief) -> Started {
+    let (program, conversation) = (brief.program, Conversation::resumed(brief));
+    let mut call = brief.invocation();
+    // It refuses to run unattended in a folder that nobody has marked as trusted.
+    call.add(["--output-format", "stream-json", "--skip-trust"]);
+    let (mode, policy) = match program.permissions {
+        Permissions::ReadOnly => (Some("default"), Some(brief.file("gemini-read-only.toml", READ_ONLY)?)),
+        Permissions::Default => (None, None),
+        Permissions::Edit => (Some("auto_edit"), Some(brief.file("gemini-edit.toml", NO_PLAN_MODE)?)),
+        Permissions::Full => (Some("yolo"), None),
+    };
+    call.option("--approval-mode", mode);
+    call.option("--admin-policy", policy);
+    call.option("--model", program.model.as_ref());
+    call.option("--resume", conversation.id.as_ref());
+    call.argv.extend(program.args.clone());
+    call.stdin = brief.instructed_prompt().into();
+    Ok((call, Some(Box::new(Gemini { conversation, ..Gemini::default() }))))
+}
+
+impl Adapter for Gemini {
+    fn translate(&mut self, line: &str, events: &mut Vec<Event>) {
+        let line = parse(line);
+        let id = line["tool_id"].text();
+        match line["type"].text() {
+            "init" => self.conversation.identify(line["session_id"].text(), events),
+            "message" if line["role"] == "assistant" => {
+                self.complaint = None;
+                self.passage.say(line["content"].text(), events);
+            }
+            // The prompt, echoed.
+            "message" => {}
+            "tool_use" => {
+                self.passage.clear();
+                self.calls.truncate(100);
+                self.calls.insert(0, (id.into(), line["tool_name"].prose()));
+                events.push(tool_call(id, line["tool_name"].text(), line["parameters"].clone()));
+            }
+            "tool_result" => {
+                let is_denied =
+                    matches!(line["error"]["type"].text(), "tool_not_registered" | "policy_violation");
+                let name =
+                    self.calls.iter().find(|(call, _)| call == id && is_denied).map(|(_, name)| name.clone());
+                events.extend(
+                    name.map(Event::Denied).into_iter().chain([tool_result(id, line["output"].prose())]),
+                );
+            }
+            "error" => {
+                self.complaint = Some(line["message"].prose());
+                events.push(Event::Other);
+            }
+            "result" => self.result(&line, events),
+            _ => events.push(Event::Other),
+        }
+    }
+}
+
+impl Gemini {
+    fn result(&mut self, line: &Value, events: &mut Vec<Event>) {
+        let stats = &line["stats"];
+        let input_tokens = stats["input_tokens"].as_u64();
+        // The total has its thinking too, which is billed as output.
+        let rest = stats["total_tokens"]
+            .as_u64()
+            .zip(input_tokens)
+            .map(|(total, input)| total.saturating_sub(input));
+        self.conversation.add(
+            Usage { input_tokens, output_tokens: rest.max(stats["output_tokens"].as_u64()), cost_usd: None },
+            events,
+        );
+        let was_cut_short =
+            |complaint: &&str| complaint.contains("stopping") || complaint.contains("exceeded");
+        events.push(match (line["status"].text(), self.complaint.as_deref()) {
+            ("success", complaint) if complaint.filter(was_cut_short).is_none() => {
+                self.passage.answer(complaint.unwrap_or("it ended with no answer"))
+            }
+            (_, complaint) => {
+                failure(line["error"]["message"].as_str().or(complaint).unwrap_or("no cause was given"), None)
+            }
+        });
+    }
+}
