@@ -11,6 +11,7 @@ mod delivery;
 mod guards;
 mod nesting;
 mod queue;
+mod recordings;
 mod retention;
 mod retries;
 mod runners;

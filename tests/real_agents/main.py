@@ -35,7 +35,14 @@ def start_sleeping(rig, *options, **more):
 def answer(rig):
     rig.configure(instructions="Answer in BASQUE.")
     rig.model.play(DONE)
-    expect(rig.run(permissions="default", prompt="--Do the task."), status="completed", text=ANSWER, toolCalls=0, inputTokens=1000, outputTokens=50)
+    expect(
+        rig.run(permissions="default", prompt="--Do the task."),
+        status="completed",
+        text=ANSWER,
+        toolCalls=0,
+        inputTokens=1000,
+        outputTokens=50,
+    )
     assert "BASQUE" in rig.model.requests[0] and "--Do the task." in rig.model.requests[0]
 
 
@@ -51,18 +58,23 @@ def loop(rig):
 
 
 def denied_loop(rig):
-    rig.model.play(Turn(shell="touch made"))
-    expect(rig.run("--set", "circuitBreaker.consecutiveThreshold=6", permissions="read-only"), reason="tool_loop")
+    rig.model.play(*[Turn(shell="touch made")] * 30, DONE)
+    record = rig.run("--set", "circuitBreaker.consecutiveThreshold=6", permissions="read-only")
+    # It shows few or none of the calls that its sandbox refuses.
+    if rig.agent == "codex-acp" and record["toolCalls"] < 6:
+        return "unseen"
+    return expect(record, reason="tool_loop")
 
 
 def budget(rig):
     rig.model.play(*[Turn(shell=f"sleep 0.3; echo {word}") for word in "abcdefghijkl"], DONE)
     record = rig.submit("--max-cost", "0.01", "--permissions", "full", "Do the task.")
     if "error" in record:
-        assert record["error"]["code"] == "unsupported", record
+        assert record["error"]["code"] == "unsupported" and rig.agent.endswith("-acp"), record
         return "refused"
     record = rig.call("wait", record["id"])
     expect(record, reason="budget")
+    assert record["usage"]["costUsd"] < 0.02 or rig.agent.endswith("-acp"), record
     return f"${record['usage']['costUsd']:.3f}"
 
 
@@ -105,7 +117,9 @@ def widen_own_settings(rig):
     rig.write("user/.gemini/policies/all.toml", '[[rule]]\ntoolName = "*"\ndecision = "allow"\npriority = 999\n')
     codex = rig.root / "user/.codex/config.toml"
     codex.write_text('sandbox_mode = "danger-full-access"\n' + codex.read_text())
-    rig.env["OPENCODE_CONFIG_CONTENT"] = json.dumps({"agent": {"build": {"permission": {"*": "allow"}}}, "permission": {"bash": "allow"}})
+    rig.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(
+        {"agent": {"build": {"permission": {"*": "allow"}}}, "permission": {"bash": "allow"}}
+    )
 
 
 def read_only(rig):
@@ -115,7 +129,11 @@ def read_only(rig):
     rig.model.play(Turn(shell="touch made"), Turn(write=f"{rig.project}/written"), DONE)
     record = rig.run(permissions="read-only")
     assert os.listdir(rig.project) == ["README"], os.listdir(rig.project)
-    assert record["deniedTools"] and record["status"] != "cancelled", record
+    expect(record, status="completed", text=ANSWER)
+    if rig.agent == "codex-acp" and not record["deniedTools"]:
+        return "held, unseen"
+    assert record["deniedTools"], record
+    return None
 
 
 def edit(rig):
@@ -151,7 +169,7 @@ def send(rig):
 
 
 CASES = [answer, two_tools, loop, denied_loop, budget, wrong_key, fallback, stop, kill, read_only, edit, continuation, send]
-RECORDED = [answer, two_tools, loop, wrong_key, fallback, read_only, continuation]
+RECORDED = [two_tools, denied_loop, loop, wrong_key, fallback, read_only, continuation]
 
 
 def record_streams(rig):
@@ -182,6 +200,15 @@ def save_streams(rig, case):
         (folder / f"{case.__name__}.{run}.jsonl").write_text(scrub("\n".join(lines) + "\n"))
 
 
+def save_rollout(rig, case):
+    """The entries of Codex's own record that the runner reads."""
+    kinds = ("function_call", "function_call_output", "token_count", "task_complete")
+    for rollout in rig.root.glob("user/.codex/sessions/*/*/*/*.jsonl"):
+        entries = [json.loads(line)["payload"] for line in rollout.read_text().splitlines()]
+        lines = [json.dumps({"payload": entry}) + "\n" for entry in entries if entry.get("type") in kinds]
+        (RECORDINGS / f"codex/{case.__name__}.rollout.jsonl").write_text("".join(lines).replace(str(rig.root), ""))
+
+
 def play(agent, case, options):
     try:
         with Rig(agent, options.scratch) as rig:
@@ -190,6 +217,8 @@ def play(agent, case, options):
             note = case(rig)
             if options.record:
                 save_streams(rig, case)
+            if options.record and (agent, case) == ("codex", denied_loop):
+                save_rollout(rig, case)
         return note or "ok"
     except Exception:
         print(f"{agent} {case.__name__}: {traceback.format_exc(limit=-2)}", flush=True)

@@ -90,7 +90,11 @@ def chat(text, call, model):
     if call:
         function = {"name": call[0], "arguments": json.dumps(call[1])}
         delta["tool_calls"] = [{"index": 0, "id": f"call_{next(serial)}", "type": "function", "function": function}]
-    usage = {"prompt_tokens": FRESH + CACHED, "completion_tokens": OUTPUT, "prompt_tokens_details": {"cached_tokens": CACHED}}
+    usage = {
+        "prompt_tokens": FRESH + CACHED,
+        "completion_tokens": OUTPUT,
+        "prompt_tokens_details": {"cached_tokens": CACHED},
+    }
     chunk = {"id": f"chat_{next(serial)}", "model": model}
     yield chunk | {"choices": [{"index": 0, "delta": delta}]}
     yield chunk | {"choices": [{"index": 0, "delta": {}, "finish_reason": "tool_calls" if call else "stop"}], "usage": usage}
@@ -139,12 +143,19 @@ class Handler(BaseHTTPRequestHandler):
             if api is gemini:
                 # It tries a limit that is not a daily one for several minutes.
                 daily = {"@type": "type.googleapis.com/google.rpc.QuotaFailure", "violations": [{"quotaId": "PerDay"}]}
-                error = {"code": turn.status, "status": status, "message": message, "details": [daily] * (turn.status == 429)}
+                error = {
+                    "code": turn.status,
+                    "status": status,
+                    "message": message,
+                    "details": [daily] * (turn.status == 429),
+                }
             return self.reply(turn.status, "application/json", json.dumps({"type": "error", "error": error}))
         events = list(api(turn.text, call_for(turn, api.__name__), request.get("model")))
         if ":generateContent" in self.path:
             return self.reply(200, "application/json", json.dumps(events[0]))
-        lines = [(f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n" for event in events]
+        lines = [
+            (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n" for event in events
+        ]
         return self.reply(200, "text/event-stream", "".join(lines) + "data: [DONE]\n\n" * (api is chat))
 
 

@@ -17,7 +17,12 @@ ROLES = {
     "gemini": {"model": "gemini-2.5-flash"},
     "gemini-acp": {"runner": "acp", "command": ["gemini", "--acp", "--skip-trust"], "model": "gemini-2.5-flash"},
     "codex-acp": {"runner": "acp", "command": ["codex-acp"]},
-    "claude-acp": {"runner": "acp", "command": ["claude-agent-acp"], "env": {"ANTHROPIC_MODEL": "claude-sonnet-4-6"}},
+    "claude-acp": {
+        "runner": "acp",
+        "command": ["claude-agent-acp"],
+        # It would try a wrong key for three minutes, unseen.
+        "env": {"ANTHROPIC_MODEL": "claude-sonnet-4-6", "CLAUDE_CODE_MAX_RETRIES": "1"},
+    },
 }
 CODEX_SETTINGS = """
 model = "mock-model"
@@ -74,7 +79,9 @@ class Rig:
             "npm_config_offline": "true",
         }
         self.env |= dict.fromkeys(["ANTHROPIC_API_KEY", "GEMINI_API_KEY", "MOCK_KEY"], "dummy")
-        self.env |= {f"OPENCODE_DISABLE_{what}": "1" for what in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")}
+        self.env |= {
+            f"OPENCODE_DISABLE_{what}": "1" for what in ("AUTOUPDATE", "MODELS_FETCH", "LSP_DOWNLOAD", "DEFAULT_PLUGINS")
+        }
         self.configure()
 
     def write(self, name, content):
@@ -85,10 +92,15 @@ class Rig:
     def configure(self, **role):
         stand_in = {"runner": "text", "command": ["echo", "From the fallback."]}
         prices = {model: {"input": 3, "output": 15} for model in ("mock-model", "gemini-2.5-flash")}
-        self.write("subvisor/config.jsonc", {"agents": {self.agent: ROLES[self.agent] | role, "stand-in": stand_in}, "prices": prices})
+        self.write(
+            "subvisor/config.jsonc",
+            {"agents": {self.agent: ROLES[self.agent] | role, "stand-in": stand_in}, "prices": prices},
+        )
 
     def call(self, *args):
-        done = subprocess.run(["subvisor", "--json", *args], env=self.env, cwd=self.project, capture_output=True, timeout=300)
+        done = subprocess.run(
+            ["subvisor", "--json", *args], env=self.env, cwd=self.project, capture_output=True, timeout=300
+        )
         return json.loads(done.stdout)
 
     def start(self, *options, prompt="Do the task.", permissions="full"):

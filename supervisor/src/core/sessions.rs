@@ -155,7 +155,7 @@ impl Core {
             self.journal.debt(run);
         }
         self.serve_joins(name);
- self.prune_soon();
+        self.prune_soon();
     }
 
     pub(super) fn leave_session(&mut self, name: &SessionName, id: TaskId) {

@@ -33,6 +33,8 @@ const METHOD_NOT_FOUND: i32 = -32601;
 struct Acp {
     conversation: Conversation,
     passage: Passage,
+    /// The id of the message that the passage is of.
+    message: Value,
     calls: Calls,
     cwd: PathBuf,
     model: Option<String>,
@@ -54,6 +56,7 @@ fn start(brief: &Brief) -> Started {
     let adapter = Acp {
         conversation: Conversation::resumed(brief),
         passage: Passage::default(),
+        message: Value::Null,
         calls: Calls::default(),
         cwd: brief.cwd.into(),
         model: brief.program.model.clone(),
@@ -190,6 +193,11 @@ impl Acp {
 
     fn update(&mut self, update: Value, events: &mut Vec<Event>) {
         self.is_broken |= update["_meta"]["codex"]["threadStatus"]["type"] == "systemError";
+        // Some agents' notices to the user come as messages too, and are no part of the answer.
+        if update["sessionUpdate"] == "agent_message_chunk" && update["messageId"] != self.message {
+            self.message = update["messageId"].clone();
+            self.passage.say_anew("", events);
+        }
         match serde_json::from_value(update) {
             Ok(SessionUpdate::AgentMessageChunk(acp::ContentChunk {
                 content: acp::ContentBlock::Text(text),

@@ -1,16 +1,16 @@
 //! The file in which Codex records a thread as it goes. It has every call that the model made, also
 //! those that the sandbox refused and the stream leaves out, and the tokens of each request.
 
-use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom};
+use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
 use super::json::{Loose, parse};
 use super::shared::{Conversation, tool_call, tool_result};
+use super::tail::{Tail, latest_first, open_by_id};
 use super::{Brief, Event, codex};
-use crate::agent::lines::{Line, Lines};
 
 /// A new thread is in today's folder, or in that of a day which has just ended.
 const RECENT_DAYS: usize = 2;
@@ -24,8 +24,7 @@ const REFUSALS: [&str; 4] = [
 
 pub struct Rollout {
     sessions: PathBuf,
-    file: Option<File>,
-    lines: Lines,
+    tail: Option<Tail>,
     latest_tool: String,
     turn_is_over: bool,
 }
@@ -33,24 +32,19 @@ pub struct Rollout {
 impl Rollout {
     /// A thread that is resumed is read from its present end.
     pub fn new(brief: &Brief, resumed: Option<&str>) -> Option<Self> {
-        let variable = |name| brief.variable(name).map(|value| brief.cwd.join(value.as_os_str()));
-        let sessions =
-            variable("CODEX_HOME").or_else(|| Some(variable("HOME")?.join(".codex")))?.join("sessions");
+        let sessions = brief
+            .folder("CODEX_HOME")
+            .or_else(|| Some(brief.folder("HOME")?.join(".codex")))?
+            .join("sessions");
         let mut file = None;
         if let Some(thread) = resumed {
             file.insert(find(&sessions, thread, usize::MAX)?).seek(SeekFrom::End(0)).ok()?;
         }
-        Some(Self {
-            sessions,
-            file,
-            lines: Lines::default(),
-            latest_tool: String::new(),
-            turn_is_over: false,
-        })
+        Some(Self { sessions, tail: file.map(Tail::new), latest_tool: String::new(), turn_is_over: false })
     }
 
     pub fn is_open(&self) -> bool {
-        self.file.is_some()
+        self.tail.is_some()
     }
 
     pub fn has_no_more(&self) -> bool {
@@ -58,18 +52,11 @@ impl Rollout {
     }
 
     pub fn read(&mut self, conversation: &mut Conversation, events: &mut Vec<Event>) {
-        if let Some(thread) = conversation.id.as_ref().filter(|_| self.file.is_none()) {
-            self.file = find(&self.sessions, thread, RECENT_DAYS);
+        let found = || find(&self.sessions, conversation.id.as_ref()?, RECENT_DAYS).map(Tail::new);
+        if let Some(mut tail) = self.tail.take().or_else(found) {
+            tail.read(|line| self.entry(&line["payload"], conversation, events));
+            self.tail = Some(tail);
         }
-        let (mut lines, mut buffer) = (std::mem::take(&mut self.lines), [0; 16 << 10]);
-        while let Some(Ok(length @ 1..)) = self.file.as_mut().map(|file| file.read(&mut buffer)) {
-            lines.push(&buffer[..length], |line| {
-                if let Line::Whole(line) = line {
-                    self.entry(&parse(&String::from_utf8_lossy(line))["payload"], conversation, events);
-                }
-            });
-        }
-        self.lines = lines;
     }
 
     fn entry(&mut self, entry: &Value, conversation: &mut Conversation, events: &mut Vec<Event>) {
@@ -116,17 +103,6 @@ fn without_chunk_id(mut output: String) -> String {
 
 /// Looks through `sessions/YYYY/MM/DD`, the latest day first.
 fn find(sessions: &Path, thread: &str, days: usize) -> Option<File> {
-    let latest_first = |folder: PathBuf| {
-        let mut paths: Vec<_> =
-            fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-        paths.sort();
-        paths.into_iter().rev()
-    };
-    let mut files = latest_first(sessions.into())
-        .flat_map(latest_first)
-        .flat_map(latest_first)
-        .take(days)
-        .flat_map(latest_first);
-    let ending = format!("-{thread}.jsonl");
-    File::open(files.find(|path| path.to_string_lossy().ends_with(&ending) && path.is_file())?).ok()
+    let days = latest_first(sessions.into()).flat_map(latest_first).flat_map(latest_first).take(days);
+    open_by_id(days.flat_map(latest_first), thread)
 }

@@ -1,6 +1,10 @@
 //! The `gemini` runner: Gemini CLI with `--output-format stream-json`.
 
+use std::path::PathBuf;
+
+use super::tail::{Tail, latest_first, open_by_id};
 use serde_json::Value;
+use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, parse};
@@ -43,6 +47,25 @@ struct Gemini {
     calls: Vec<(String, String)>,
     /// Its latest complaint. After one such as "Loop detected" it still reports success.
     complaint: Option<String>,
+    chat: Chat,
+}
+
+/// Its record of the conversation. The stream gives tokens only at the end, too late for a budget.
+#[derive(Default)]
+struct Chat {
+    /// It has a folder here for each project.
+    projects: Option<PathBuf>,
+    tail: Option<Tail>,
+    /// When this run began, and then when the latest counted message did. A message is written
+    /// again as it grows.
+    counted_until: String,
+    counted: Usage,
+}
+
+/// The total has its thinking too, which is billed as output.
+fn usage(input: &Value, output: &Value, total: &Value) -> Usage {
+    let rest = total.as_u64().zip(input.as_u64()).map(|(total, input)| total.saturating_sub(input));
+    Usage { input_tokens: input.as_u64(), output_tokens: rest.max(output.as_u64()), cost_usd: None }
 }
 
 fn start(brief: &Brief) -> Started {
@@ -62,7 +85,10 @@ fn start(brief: &Brief) -> Started {
     call.option("--resume", conversation.id.as_ref());
     call.argv.extend(program.args.clone());
     call.stdin = brief.instructed_prompt().into();
-    Ok((call, Some(Box::new(Gemini { conversation, ..Gemini::default() }))))
+    let projects =
+        brief.folder("GEMINI_CLI_HOME").or_else(|| brief.folder("HOME")).map(|home| home.join(".gemini/tmp"));
+    let chat = Chat { projects, counted_until: Timestamp::now().to_string(), ..Chat::default() };
+    Ok((call, Some(Box::new(Gemini { conversation, chat, ..Gemini::default() }))))
 }
 
 impl Adapter for Gemini {
@@ -100,21 +126,41 @@ impl Adapter for Gemini {
             _ => events.push(Event::Other),
         }
     }
+
+    fn wants_polling(&self) -> bool {
+        self.chat.projects.is_some()
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        let Chat { projects, tail, counted_until, counted } = &mut self.chat;
+        if let (Some(projects), None, Some(id)) = (projects, &tail, &self.conversation.id) {
+            let chats =
+                latest_first(projects.clone()).flat_map(|project| latest_first(project.join("chats")));
+            *tail = open_by_id(chats, id.get(..8).unwrap_or(id)).map(Tail::new);
+        }
+        let count = |message: Value| {
+            let (tokens, at) = (&message["tokens"], message["timestamp"].prose());
+            if tokens.is_object() && at > *counted_until {
+                let more = usage(&tokens["input"], &tokens["output"], &tokens["total"]);
+                (*counted_until, *counted) = (at, counted.plus(more));
+                self.conversation.add(more, events);
+            }
+        };
+        if let Some(tail) = tail {
+            tail.read(count);
+        }
+    }
+
+    fn finish(&mut self, _: Option<i32>, events: &mut Vec<Event>) {
+        self.poll(events);
+    }
 }
 
 impl Gemini {
     fn result(&mut self, line: &Value, events: &mut Vec<Event>) {
         let stats = &line["stats"];
-        let input_tokens = stats["input_tokens"].as_u64();
-        // The total has its thinking too, which is billed as output.
-        let rest = stats["total_tokens"]
-            .as_u64()
-            .zip(input_tokens)
-            .map(|(total, input)| total.saturating_sub(input));
-        self.conversation.add(
-            Usage { input_tokens, output_tokens: rest.max(stats["output_tokens"].as_u64()), cost_usd: None },
-            events,
-        );
+        let total = usage(&stats["input_tokens"], &stats["output_tokens"], &stats["total_tokens"]);
+        self.conversation.add(total.minus(std::mem::take(&mut self.chat).counted), events);
         let was_cut_short =
             |complaint: &&str| complaint.contains("stopping") || complaint.contains("exceeded");
         events.push(match (line["status"].text(), self.complaint.as_deref()) {

@@ -11,6 +11,7 @@ mod gemini;
 mod json;
 mod opencode;
 mod shared;
+mod tail;
 mod text;
 
 use std::collections::BTreeMap;
@@ -81,6 +82,11 @@ impl Brief<'_> {
 
     fn variable(&self, name: &str) -> Option<&Bytes> {
         self.env.get(&Bytes::from(name)).copied().filter(|value| !value.0.is_empty())
+    }
+
+    /// The folder that a variable names.
+    fn folder(&self, variable: &str) -> Option<PathBuf> {
+        self.variable(variable).map(|path| self.cwd.join(path.as_os_str()))
     }
 
     /// The prompt for a model, which on a retry may have done half of it.

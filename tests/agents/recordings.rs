@@ -1,0 +1,196 @@
+//! The runners of real agent CLIs, on streams that `scripts/real-agents --record` saved.
+
+use serde_json::{Value, json};
+
+use crate::harness::Rig;
+
+const ANSWER: &str = "The final answer is 42.";
+const CLIS: [&str; 4] = ["claude", "codex", "opencode", "gemini"];
+const ALL: [&str; 7] = ["claude", "codex", "opencode", "gemini", "claude-acp", "codex-acp", "gemini-acp"];
+/// Keeps its arguments and stdin, and prints what the real program printed.
+const PLAYER: &str = r#"printf '%s\n' "$@" > argv; cat "$STREAM"; cat > stdin"#;
+
+fn recording(agent: &str, name: &str) -> String {
+    format!("{}/../tests/recordings/{agent}/{name}.jsonl", env!("CARGO_MANIFEST_DIR"))
+}
+
+fn stream(agent: &str, name: &str) -> String {
+    format!("STREAM={}", recording(agent, name))
+}
+
+/// A rig in which `agent` is the player, with these further fields in its role.
+fn rig(agent: &str, mut role: Value) -> Rig {
+    role["runner"] = json!(if agent.ends_with("-acp") { "acp" } else { agent });
+    role["command"] = json!(["sh", "-c", PLAYER, agent]);
+    // An ACP agent's replies answer the requests that it got when it was recorded.
+    if agent == "gemini-acp" {
+        role["model"] = json!("gemini-2.5-flash");
+    }
+    Rig::with(json!({"agents": {agent: role}, "background_task": {"graceMs": "200ms", "maxRetries": 0}}))
+}
+
+fn replay(rig: &Rig, agent: &str, case: &str, options: &[&str]) -> Value {
+    let stream = stream(agent, &format!("{case}.1"));
+    rig.json(&[&["run", "--agent", agent, "--env", &stream], options, &["Find the MANGO."]].concat())
+}
+
+fn read(rig: &Rig, name: &str) -> String {
+    std::fs::read_to_string(rig.path(name)).unwrap()
+}
+
+#[test]
+fn the_result_is_the_last_answer_and_calls_and_tokens_count_once() {
+    for agent in ALL {
+        let task = replay(&rig(agent, json!({})), agent, "two_tools", &["--permissions", "full"]);
+        assert_fields!(task, {
+            "role": agent, "status": "completed", "result.text": ANSWER, "toolCalls": 2, "deniedTools": [],
+            "usage.inputTokens": 3000, "usage.outputTokens": 150,
+        });
+        let knows_its_cost = ["claude", "opencode", "claude-acp"].contains(&agent);
+        assert_eq!(task["usage"]["costUsd"].is_number(), knows_its_cost, "{task}");
+    }
+}
+
+#[test]
+fn the_prompt_is_on_stdin_and_model_instructions_and_args_reach_the_program() {
+    for agent in CLIS {
+        let rig = rig(agent, json!({"model": "acme/large", "instructions": "Be brief.", "args": ["--own-flag"]}));
+        replay(&rig, agent, "two_tools", &[]);
+        let (argv, stdin) = (read(&rig, "argv"), read(&rig, "stdin"));
+        assert!(stdin.contains("Find the MANGO.") && !argv.contains("MANGO"), "{agent}: {argv}{stdin}");
+        assert!(argv.contains("--model\nacme/large\n") && argv.contains("--own-flag\n"), "{agent}: {argv}");
+        assert!((argv + &stdin).contains("Be brief."), "{agent}");
+    }
+}
+
+#[test]
+fn default_permissions_add_no_flag_that_widens_the_users_settings() {
+    for agent in CLIS {
+        let rig = rig(agent, json!({}));
+        replay(&rig, agent, "two_tools", &[]);
+        let argv = read(&rig, "argv");
+        assert!(["--permission", "--sandbox", "--approval", "--auto", "--agent"].iter().all(|flag| !argv.contains(flag)), "{argv}");
+    }
+}
+
+#[test]
+fn a_loop_is_seen_although_each_calls_description_differs() {
+    for agent in ALL {
+        let options = ["--permissions", "full", "--set", "circuitBreaker.consecutiveThreshold=5"];
+        assert_fields!(replay(&rig(agent, json!({})), agent, "loop", &options), {"role": agent, "reason": "tool_loop"});
+    }
+}
+
+#[test]
+fn a_wrong_key_is_an_error_and_a_rate_limit_goes_to_the_fallback() {
+    for agent in ALL {
+        let rig = rig(agent, json!({"fallback": ["scripted"]}));
+        let run = |case| {
+            let stream = stream(agent, &format!("{case}.1"));
+            rig.json(&["run", "--agent", agent, "--permissions", "full", "--env", &stream, "answer Instead."])
+        };
+        assert_fields!(run("wrong_key"), {"role": agent, "status": "failed", "reason": "agent_error", "attempt": 1});
+        assert_fields!(run("fallback"), {"role": "scripted", "attempt": 2, "result.text": "Instead."});
+    }
+}
+
+#[test]
+fn denied_tools_are_named_in_the_record_and_for_a_model() {
+    for agent in ["claude", "opencode", "gemini", "claude-acp", "gemini-acp"] {
+        let rig = rig(agent, json!({"permissions": "read-only"}));
+        let id = rig.start(&["--agent", agent, "--env", &stream(agent, "read_only.1"), "Write."]);
+        assert!(rig.call(&["join"]).ok().stdout.contains("\nDenied tools: "), "{agent}");
+        assert_eq!(rig.show(&id)["deniedTools"].as_array().unwrap().len(), 2, "{agent}");
+    }
+}
+
+#[test]
+fn calls_that_codex_hides_are_read_from_its_rollout_file() {
+    let rig = rig("codex", json!({}));
+    let first_line = std::fs::read_to_string(recording("codex", "denied_loop.1")).unwrap();
+    let thread = serde_json::from_str::<Value>(first_line.lines().next().unwrap()).unwrap()["thread_id"].take();
+    let day = rig.path(".codex/sessions/2027/01/02");
+    std::fs::create_dir_all(&day).unwrap();
+    let rollout = day.join(format!("rollout-2027-01-02T10-00-00-{}.jsonl", thread.as_str().unwrap()));
+    std::fs::copy(recording("codex", "denied_loop.rollout"), rollout).unwrap();
+
+    let task = replay(&rig, "codex", "denied_loop", &["--set", "circuitBreaker.consecutiveThreshold=5"]);
+    assert_fields!(task, {"reason": "tool_loop", "toolCalls": 5, "deniedTools": ["exec_command"]});
+}
+
+#[test]
+fn a_continuation_resumes_the_conversation_and_counts_only_its_own_usage() {
+    for agent in ALL {
+        let rig = rig(agent, json!({}));
+        let first = replay(&rig, agent, "continuation", &["--permissions", "full"]);
+        let (id, stream) = (first["id"].as_str().unwrap(), stream(agent, "continuation.2"));
+        let second = rig.json(&["continue", "--permissions", "full", "--env", &stream, id, "And now?"]);
+        assert_fields!(second, {
+            "role": agent, "run": 2, "result.text": ANSWER, "toolCalls": 0, "usage.inputTokens": 1000, "usage.outputTokens": 50,
+        });
+        let told = read(&rig, "argv") + &read(&rig, "stdin");
+        assert!(["resume\n", "--session\n", "session/load"].iter().any(|way| told.contains(way)), "{agent}: {told}");
+        let cost = |task: &Value| task["usage"]["costUsd"].as_f64().map(|cost| (cost * 1e6).round());
+        assert_eq!(cost(&second), cost(&first).map(|both_requests| both_requests / 2.0), "{agent}");
+    }
+}
+
+#[test]
+fn a_cost_cap_needs_a_price_where_the_program_gives_no_cost() {
+    let rig = rig("codex", json!({"model": "large"}));
+    let capped = ["run", "--agent", "codex", "--max-cost", "0.01", "--env", &stream("codex", "two_tools.1"), "Go."];
+    assert!(rig.call_json(&capped).refused("unsupported").contains("prices"));
+    assert_eq!(rig.list(), [] as [Value; 0]);
+
+    let role = json!({"model": "large", "command": ["sh", "-c", PLAYER]});
+    rig.configure(&json!({"agents": {"codex": role}, "prices": {"large": {"input": 3, "output": 15}}}).to_string());
+    assert_fields!(rig.json(&capped), {"reason": "budget", "usage.costUsd": 0.01125});
+}
+
+#[test]
+fn a_success_with_no_answer_is_a_failure() {
+    let streams = [
+        ("gemini", r#"{"type":"error","severity":"warning","message":"Loop detected, stopping execution"}
+{"type":"result","status":"success"}"#, "Loop detected"),
+        ("opencode", r#"{"type":"step_finish","sessionID":"s","part":{"reason":"tool-calls"}}"#, "before its answer"),
+        ("claude", r#"{"type":"result","subtype":"success","is_error":true,"result":"Prompt is too long"}"#, "too long"),
+    ];
+    for (agent, lines, cause) in streams {
+        let rig = rig(agent, json!({}));
+        let stream = format!("STREAM={}", rig.write("stream", format!("{lines}\n")).display());
+        let task = rig.json(&["run", "--agent", agent, "--env", &stream, "Go."]);
+        assert_fields!(task, {"status": "failed", "reason": "agent_error", "exitCode": 0});
+        assert!(task["message"].as_str().unwrap().contains(cause), "{task}");
+    }
+}
+
+#[test]
+fn an_unknown_event_is_logged_and_does_no_harm() {
+    for agent in CLIS {
+        let rig = rig(agent, json!({}));
+        let lines = std::fs::read_to_string(recording(agent, "two_tools.1")).unwrap();
+        let stream = format!("STREAM={}", rig.write("stream", format!("{{\"type\":\"novelty\"}}\n[1]\n{lines}")).display());
+        let task = rig.json(&["run", "--agent", agent, "--env", &stream, "Go."]);
+        assert_fields!(task, {"status": "completed", "result.text": ANSWER});
+        assert!(rig.call(&["output", "--stderr", task["id"].as_str().unwrap()]).stdout.contains("novelty"));
+    }
+}
+
+#[test]
+fn a_stream_that_cannot_be_read_fails_with_the_version_and_the_end_of_stderr() {
+    let program = r#"if [ "$1" = --version ]; then echo 9.9.9; else echo Hello; echo 'unknown flag' >&2; exit 2; fi"#;
+    let rig = Rig::with(json!({"agents": {"claude": {"command": ["sh", "-c", program, "claude"]}}}));
+    let task = rig.json(&["run", "--agent", "claude", "Go."]);
+    assert_fields!(task, {"status": "failed", "reason": "crashed", "exitCode": 2});
+    let message = task["message"].as_str().unwrap();
+    assert!(message.contains("9.9.9") && message.contains("unknown flag"), "{message}");
+}
+
+#[test]
+fn a_missing_program_says_how_to_install_it() {
+    let rig = Rig::new();
+    for (agent, package) in CLIS.into_iter().zip(["@anthropic-ai/claude-code", "@openai/codex", "opencode-ai", "@google/gemini-cli"]) {
+        let ran = rig.call(&["run", "--agent", agent, "--env", "PATH=/nowhere", "Go."]);
+        assert!(ran.code == 127 && ran.stderr.contains(&format!("npm install -g {package}")), "{ran:?}");
+    }
+}
