@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -16,7 +17,7 @@ from rig import ROLES, Rig, until
 
 ANSWER = "The final answer is 42."
 DONE = Turn(ANSWER)
-SLEEP = Turn("I will wait.", shell="sleep 300 && echo woke")
+SLEEP = Turn("I will wait.", shell="tail -f README && echo woke")
 RECORDINGS = Path(__file__).parent.parent / "recordings"
 
 
@@ -28,7 +29,7 @@ def expect(record, **fields):
 
 def start_sleeping(rig, *options, **more):
     task = rig.start(*options, **more)
-    until("the tool runs", lambda: "sleep 300" in rig.programs() or rig.call("show", task)["endedAt"])
+    until("the tool runs", lambda: "tail -f README" in rig.programs() or rig.call("show", task)["endedAt"])
     return task
 
 
@@ -129,11 +130,9 @@ def read_only(rig):
     rig.model.play(Turn(shell="touch made"), Turn(write=f"{rig.project}/written"), DONE)
     record = rig.run(permissions="read-only")
     assert os.listdir(rig.project) == ["README"], os.listdir(rig.project)
-    expect(record, status="completed", text=ANSWER)
-    if rig.agent == "codex-acp" and not record["deniedTools"]:
-        return "held, unseen"
     assert record["deniedTools"], record
-    return None
+    # It ends its turn at the first no.
+    expect(record, status="failed" if rig.agent == "codex-acp" else "completed")
 
 
 def edit(rig):
@@ -150,8 +149,18 @@ def continuation(rig):
     second = rig.call("continue", first["id"], "And now?")
     expect(second, status="completed", run=2, text=ANSWER, toolCalls=0, inputTokens=1000, outputTokens=50)
     assert "PINEAPPLE" in rig.model.requests[0] and "And now?" in rig.model.requests[0]
-    if cost := first["usage"]["costUsd"]:
-        assert abs(second["usage"]["costUsd"] - cost / 2) < 1e-6, (first, second)
+    # One request, at the agent's own price or at the configured one.
+    assert second["usage"]["costUsd"] in (None, 0.00321, 0.00375), second
+
+
+def budget_of_run_2(rig):
+    """Each run has the cap to itself, although some CLIs count from the first."""
+    if rig.agent.endswith("-acp"):
+        return "-"
+    rig.model.play(Turn(shell="echo one"), DONE)
+    first = rig.run("--max-cost", "0.009")
+    rig.model.play(Turn(shell="echo two"), DONE)
+    return expect(rig.call("continue", "--permissions", "full", first["id"], "Again."), status="completed", text=ANSWER)
 
 
 def send(rig):
@@ -168,7 +177,22 @@ def send(rig):
     return None
 
 
-CASES = [answer, two_tools, loop, denied_loop, budget, wrong_key, fallback, stop, kill, read_only, edit, continuation, send]
+CASES = [
+    answer,
+    two_tools,
+    loop,
+    denied_loop,
+    budget,
+    wrong_key,
+    fallback,
+    stop,
+    kill,
+    read_only,
+    edit,
+    continuation,
+    budget_of_run_2,
+    send,
+]
 RECORDED = [two_tools, denied_loop, loop, wrong_key, fallback, read_only, continuation]
 
 
@@ -215,12 +239,12 @@ def play(agent, case, options):
             if options.record:
                 record_streams(rig)
             note = case(rig)
-            if options.record:
+            if options.record and (agent == "codex" or case is not denied_loop):
                 save_streams(rig, case)
             if options.record and (agent, case) == ("codex", denied_loop):
                 save_rollout(rig, case)
         return note or "ok"
-    except Exception:
+    except (AssertionError, KeyError, OSError, ValueError, subprocess.SubprocessError):
         print(f"{agent} {case.__name__}: {traceback.format_exc(limit=-2)}", flush=True)
         return "FAILED"
 

@@ -99,7 +99,7 @@ class Rig:
 
     def call(self, *args):
         done = subprocess.run(
-            ["subvisor", "--json", *args], env=self.env, cwd=self.project, capture_output=True, timeout=300
+            ["subvisor", "--json", *args], env=self.env, cwd=self.project, capture_output=True, check=False, timeout=300
         )
         return json.loads(done.stdout)
 
