@@ -83,6 +83,8 @@ impl Price {
 pub struct Spooled {
     pub file: SpoolId,
     pub offset: u64,
+    /// The length of its line, if that has variables of its own, which must not outlast the task.
+    pub private_bytes: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -101,6 +103,8 @@ pub struct Job {
     pub source: Source,
     /// Which of the launch's programs to start.
     pub program: usize,
+    /// Another can take over if this one is rate-limited.
+    pub has_fallback: bool,
     pub limits: Limits,
     /// What earlier attempts and runs left: counts to go on from, a conversation to resume.
     pub tally: Tally,
@@ -160,7 +164,9 @@ pub struct Report {
     pub concluded: bool,
     /// Messages that the agent has not read yet.
     pub messages_waiting: usize,
-    /// The latest messages that the worker was sent.
+    /// Its stdin is closed.
+    pub takes_no_messages: bool,
+    /// The latest messages that were written to it.
     pub messages_received: Vec<CallId>,
     /// Why the run is being stopped, by order or by a guard of the worker's own.
     pub verdict: Option<Verdict>,
@@ -182,6 +188,8 @@ pub struct Tally {
     pub cpu_ms: Option<u64>,
     /// What the agent needs to take its conversation up again.
     pub checkpoint: Option<String>,
+    /// It is of this run. An earlier run's knows nothing of what this one has done.
+    pub has_checkpointed: bool,
 }
 
 /// Why a run does not complete, and one sentence on it.

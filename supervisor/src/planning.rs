@@ -52,6 +52,14 @@ impl Cast {
         Ok(Self { name: Some(name.into()), argv: role.command.iter().map(Bytes::from).collect(), role })
     }
 
+    /// A fallback does the first role's job, so it has that role's instructions and no wider permissions.
+    fn standing_in_for(mut self, first: &Role) -> Self {
+        let role = &mut self.role;
+        role.instructions = role.instructions.take().or(first.instructions.clone());
+        role.permissions = role.permissions.into_iter().chain([first.permissions.unwrap_or_default()]).min();
+        self
+    }
+
     fn of_program(runner: Option<Runner>, argv: Vec<Bytes>) -> Self {
         Self { name: None, role: Role { runner, ..Role::default() }, argv }
     }
@@ -77,11 +85,8 @@ impl Planner<'_> {
         let is_agent = first.role.runner.is_some();
         let limits = self.limits(&spec, first, earlier, &mut warnings);
         let permissions = self.permissions(&spec, first, earlier, &mut warnings);
-        let programs: Vec<_> = casts
-            .iter()
-            .enumerate()
-            .map(|(at, cast)| self.program(&spec, &casts[0], cast, at, permissions))
-            .collect();
+        let programs: Vec<_> =
+            casts.iter().enumerate().map(|(at, cast)| self.program(&spec, cast, at, permissions)).collect();
         programs.iter().try_for_each(|program| self.check_program(program, &limits))?;
 
         let cwd = self.folder(&mut spec, earlier);
@@ -106,6 +111,7 @@ impl Planner<'_> {
             Some(Candidate { runner: program.runner?, role: cast.name.clone(), model: program.model.clone() })
         };
         let origin = is_agent.then(|| Origin {
+            role: earlier.map_or(first.name.clone(), |earlier| earlier.plan.origin.as_ref()?.role.clone()),
             cwd: launch.cwd.clone(),
             argv: first
                 .argv
@@ -160,8 +166,11 @@ impl Planner<'_> {
                     self.config,
                     role.as_ref().or(self.config.default_agent.as_ref()).ok_or_else(no_role)?,
                 )?;
-                let fallbacks: Result<Vec<_>> =
-                    first.role.fallback.iter().map(|name| Cast::of_role(self.config, name)).collect();
+                let asked_for =
+                    Role { permissions: spec.permissions.or(first.role.permissions), ..first.role.clone() };
+                let stand_in =
+                    |name: &String| Ok(Cast::of_role(self.config, name)?.standing_in_for(&asked_for));
+                let fallbacks: Result<Vec<_>> = first.role.fallback.iter().map(stand_in).collect();
                 Ok(([first].into_iter().chain(fallbacks?).collect(), asked(prompt)?))
             }
             (Work::Continue { prompt, .. }, Some(earlier)) => {
@@ -192,6 +201,9 @@ impl Planner<'_> {
         };
         if cast.role.runner != Some(agent.runner) {
             return Err(cannot("its role has another runner now"));
+        }
+        if let Some(first) = origin.role.as_ref().filter(|&first| Some(first) != agent.role.as_ref()) {
+            cast = cast.standing_in_for(self.config.role(first)?);
         }
         cast.role.model = agent.model.clone();
         Ok(cast)
@@ -235,13 +247,18 @@ impl Planner<'_> {
                     .collect()
             }
         };
-        let Some(parent) = &self.context.limits else { return limits };
+
         // Spending is summed up the tree instead, and the pace of retries is no limit.
         let inherited = |key: &Key| {
             !matches!(key, Key::MaxCostUsd | Key::MaxTokens | Key::RetryDelay)
                 && (applies(*key) || spec.limits.is_set(*key))
         };
-        for key in per_task().filter(inherited) {
+        for (parent, key) in self
+            .context
+            .limits
+            .iter()
+            .flat_map(|parent| per_task().filter(&inherited).map(move |key| (parent, key)))
+        {
             let is_looser = if key == Key::BreakerEnabled {
                 limits.get(key) < parent.get(key)
             } else {
@@ -283,15 +300,7 @@ impl Planner<'_> {
         granted
     }
 
-    /// A fallback does the first role's job, so it has that role's instructions and no wider permissions.
-    fn program(
-        &self,
-        spec: &TaskSpec,
-        first: &Cast,
-        cast: &Cast,
-        place: usize,
-        permissions: Permissions,
-    ) -> Program {
+    fn program(&self, spec: &TaskSpec, cast: &Cast, place: usize, permissions: Permissions) -> Program {
         let role = &cast.role;
         let model = spec.model.clone().filter(|_| place == 0).or(role.model.clone());
         Program {
@@ -301,7 +310,7 @@ impl Planner<'_> {
             env: role.env.iter().map(|(name, value)| (name.into(), value.into())).collect(),
             price: model.as_ref().and_then(|model| self.config.prices.get(model)).copied(),
             model,
-            instructions: role.instructions.clone().or(first.role.instructions.clone()),
+            instructions: role.instructions.clone(),
             permissions: role
                 .permissions
                 .filter(|_| place > 0)

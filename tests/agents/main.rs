@@ -9,6 +9,7 @@ mod config;
 mod continuation;
 mod delivery;
 mod guards;
+mod handovers;
 mod nesting;
 mod queue;
 mod recordings;

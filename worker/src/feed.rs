@@ -35,6 +35,10 @@ impl Feed {
         self.flush();
     }
 
+    pub fn waiting_bytes(&self) -> usize {
+        self.queue.iter().map(Vec::len).sum()
+    }
+
     pub fn waiting(&self) -> usize {
         self.queue.len()
     }

@@ -201,13 +201,13 @@ impl Run {
 
     /// Passes a message on, once however often it is sent.
     pub fn tell(&mut self, call: CallId, text: &str) {
-        // One that nobody can read stays unconfirmed, and its sender is told so when the run ends.
-        let is_heard = self.around.feed.is_open();
-        let received = &mut self.around.reporter.state.messages_received;
-        if let Some(agent) = self.agent.as_mut().filter(|_| is_heard && !received.contains(&call)) {
-            received.truncate(2 * MAX_UNREAD_MESSAGES);
-            received.insert(0, call);
+        if let Some(agent) =
+            self.agent.as_mut().filter(|_| !self.around.reporter.state.messages_received.contains(&call))
+        {
             agent.tell(text, &mut self.around);
+            let received = &mut self.around.reporter.state.messages_received;
+            received.splice(..0, self.around.feed.is_open().then_some(call));
+            received.truncate(2 * MAX_UNREAD_MESSAGES);
         }
         self.around.reporter.mark(Urgency::Immediate);
     }
@@ -320,7 +320,8 @@ impl Run {
             reporter.warn(format!("A log cannot be written, so further output is only counted: {error}."));
         }
         output.count_into(&mut reporter.state.tally);
-        reporter.state.messages_waiting = feed.waiting();
+        (reporter.state.messages_waiting, reporter.state.takes_no_messages) =
+            (feed.waiting(), !feed.is_open());
         reporter.take()
     }
 

@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use serde::de::DeserializeOwned;
 use subvisor_protocol::job::{Launch, SpoolId, Spooled};
@@ -18,14 +18,26 @@ pub fn write<'a>(
     let mut file =
         BufWriter::new(File::options().write(true).create_new(true).mode(0o600).open(home.spool(id))?);
     let mut offset = 0;
-    let mut append = |line: Vec<u8>| {
-        let place = Spooled { file: id, offset };
+    let mut append = |line: Vec<u8>, is_private: bool| {
+        let place = Spooled { file: id, offset, private_bytes: is_private.then_some(line.len()) };
         offset += line.len() as u64 + 1;
         file.write_all(&line).and_then(|()| file.write_all(b"\n")).map(|()| place)
     };
-    append(serde_json::to_vec(world)?)?;
-    let places = launches.into_iter().map(|launch| append(serde_json::to_vec(launch)?)).collect();
+    append(serde_json::to_vec(world)?, false)?;
+    let has_variables = |launch: &Launch| {
+        !launch.env.is_empty() || launch.programs.iter().any(|program| !program.env.is_empty())
+    };
+    let places = launches
+        .into_iter()
+        .map(|launch| append(serde_json::to_vec(launch)?, has_variables(launch)))
+        .collect();
     file.flush().and(places)
+}
+
+/// Overwrites an ended task's own variables, in a file that other tasks still need.
+pub fn blank(home: &Home, place: Spooled) -> io::Result<()> {
+    let file = File::options().write(true).open(home.spool(place.file))?;
+    file.write_all_at(&vec![b' '; place.private_bytes.unwrap_or(0)], place.offset)
 }
 
 pub(crate) fn read(home: &Home, place: Spooled) -> io::Result<(World, Launch)> {

@@ -94,7 +94,7 @@ fn brief(
         prompt: &launch.input.lossy(),
         resume: tally.checkpoint.as_deref(),
         budget: limits.get(Key::MaxCostUsd).map(|cap| Usd(cap.saturating_sub(spent.0))),
-        has_fallback: job.program + 1 < launch.programs.len() && tally.tool_calls == 0,
+        has_fallback: job.has_fallback && tally.tool_calls == 0,
         cwd: launch.cwd.as_os_str().as_ref(),
         env,
         home,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use subvisor_protocol::job::{Source, SpoolId};
+use subvisor_protocol::job::{Source, SpoolId, Spooled};
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::messages::{Accepted, Target, Until};
 use subvisor_protocol::{Code, EventKind, Kind, Record, Result, RunId, Status, TaskId, TaskResult, Usage};
@@ -177,7 +177,8 @@ impl Core {
         let batch = admission.batch.as_ref().and_then(|batch| Some((caller.call, batch.jobs?)));
         let (mut slots, mut waiting) = (self.queue.slots.clone(), 0);
         for draft in drafts {
-            let lane = Lane { pool: draft.plan.pool(), batch, parent };
+            let lane =
+                Lane { pool: draft.plan.pool(), batch, parent: parent.map(|parent| (parent, draft.scope)) };
             if self.queue.would_start(&lane, &slots, &self.settings) {
                 slots.take(lane);
             } else {
@@ -301,7 +302,15 @@ impl Core {
         self.sessions
             .entry(record.session.clone())
             .and_modify(|session| session.unfinished.extend([record.id]));
-        self.keys.extend(record.key.clone().map(|key| ((record.session.clone(), key), record.id)));
+        if let Some(key) = record.key.clone().map(|key| (record.session.clone(), key)) {
+            // An old task that is continued does not take its key from a newer one that runs.
+            let is_taken = self
+                .keys
+                .get(&key)
+                .and_then(|holder| self.tasks.get(holder))
+                .is_some_and(|holder| holder.end.is_none());
+            self.keys.extend((!is_taken).then_some((key, record.id)));
+        }
         plan.spool.iter().for_each(|place| *self.spools.entry(place.file).or_default() += 1);
         task.entry
             .batch()
@@ -312,9 +321,12 @@ impl Core {
         self.tasks.insert(record.id, task);
     }
 
-    pub(super) fn release_spool(&mut self, file: SpoolId) {
+    pub(super) fn release_spool(&mut self, place @ Spooled { file, .. }: Spooled) {
         match self.spools.get_mut(&file) {
-            Some(users @ 2..) => *users -= 1,
+            Some(users @ 2..) => {
+                *users -= 1;
+                self.journal.spent_lines.extend(place.private_bytes.map(|_| place));
+            }
             _ => self.journal.spent_spools(self.spools.remove(&file).map(|_| file)),
         }
     }

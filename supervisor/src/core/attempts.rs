@@ -3,7 +3,7 @@
 use subvisor_protocol::job::{AttemptId, Ending, Order, Report, Tally, WorkerId};
 use subvisor_protocol::messages::Reply;
 use subvisor_protocol::os::ProcessId;
-use subvisor_protocol::{EventKind, Kind, Reason, Status, Step, TaskId};
+use subvisor_protocol::{Code, EventKind, Kind, Reason, Status, Step, TaskId};
 
 use super::task::{Contact, Mark};
 use super::{Core, Effect, Grave, Remains};
@@ -95,7 +95,9 @@ impl Core {
         let progressed = report.progress > attempt.progress.map_or(0, |mark| mark.count);
         if progressed {
             // The worker's clock also counts a standstill, which must not age the progress.
-            let at = (now.tick - report.progress_age).max(attempt.reported);
+            let at = (now.tick - report.progress_age)
+                .max(attempt.reported)
+                .max(attempt.progress.map_or(attempt.began, |mark| mark.at));
             attempt.progress = Some(Mark { count: report.progress, at });
             record.last_progress_at = Some(now.wall - report.progress_age);
         }
@@ -130,11 +132,32 @@ impl Core {
         events.into_iter().for_each(|(at, kind)| self.journal.event(at, run, kind));
         let confirmed: Vec<_> =
             task.messages.extract_if(.., |(call, ..)| report.messages_received.contains(call)).collect();
+        let unread = if report.takes_no_messages { std::mem::take(&mut task.messages) } else { Vec::new() };
         confirmed.into_iter().for_each(|(_, conn, _)| self.reply(conn, Reply::Done));
+        for (_, conn, _) in unread {
+            self.refuse(
+                conn,
+                Code::InvalidInput
+                    .because(format!("{id} reads no more messages; use `continue` once it has ended")),
+            );
+        }
         if progressed {
-            self.made_progress(id);
+            self.pass_progress_up(id);
         }
         report.tally
+    }
+
+    /// A parent that waits for a busy nested task is not stale, and nor is the queue behind either.
+    fn pass_progress_up(&mut self, id: TaskId) {
+        for (height, id) in self.chain(id).into_iter().enumerate() {
+            if let Some(attempt) =
+                self.tasks.get_mut(&id).and_then(|task| task.entry.attempt_mut()).filter(|_| height > 0)
+            {
+                attempt.progress =
+                    Some(Mark { count: attempt.progress.map_or(0, |mark| mark.count), at: self.now.tick });
+            }
+            self.made_progress(id);
+        }
     }
 
     pub(super) fn attempt_ended(&mut self, worker: WorkerId, ending: Ending) {

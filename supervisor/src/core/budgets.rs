@@ -5,7 +5,7 @@ use subvisor_protocol::job::Tally;
 use subvisor_protocol::units::Usd;
 use subvisor_protocol::{CallId, Reason, TaskId, Usage};
 
-use super::{Core, Entry};
+use super::{Core, Entry, State};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -18,6 +18,13 @@ pub struct BatchState {
 pub struct Batch {
     pub state: BatchState,
     pub unfinished: usize,
+}
+
+impl Entry {
+    /// A budget has nothing left to stop then, only an answer to lose.
+    fn has_concluded(&self) -> bool {
+        matches!(self.state, State::Closing { .. }) || self.attempt().is_some_and(|attempt| attempt.concluded)
+    }
 }
 
 impl Core {
@@ -50,8 +57,7 @@ impl Core {
             if height > 0 {
                 entry.plan.spent_below = entry.plan.spent_below.plus(spent);
             }
-            // An agent that has answered has nothing left to stop, only an answer to lose.
-            if height > 0 || !entry.attempt().is_some_and(|attempt| attempt.concluded) {
+            if !entry.has_concluded() {
                 let verdict = entry.plan.limits.overspent(entry.record.usage.plus(entry.plan.spent_below));
                 overspent.extend(verdict.map(|verdict| (id, verdict)));
             }
@@ -76,7 +82,7 @@ impl Core {
         {
             let verdict =
                 Reason::Budget.because(format!("Its batch spent {cost}; the batch's --max-cost is {cap}."));
-            self.stop_where(|entry| entry.batch() == Some(call), &verdict);
+            self.stop_where(|entry| entry.batch() == Some(call) && !entry.has_concluded(), &verdict);
         }
     }
 

@@ -6,6 +6,7 @@ use subvisor_protocol::limits::Key;
 use subvisor_protocol::units::show_duration;
 use subvisor_protocol::{Reason, TaskId};
 use subvisor_worker::remains::KILL_PATIENCE;
+use subvisor_worker::runner;
 
 use super::task::{Attempt, Contact};
 use super::time::Timer;
@@ -109,6 +110,19 @@ impl Core {
                     run(Kind::WorkerSilent, Some(heard));
                     if !attempt.concluded {
                         whole_time(&mut run);
+                        // It has the first role's limits, which are not meant for a runner that is silent by nature.
+                        let is_silent_fallback = plan.candidate > 0
+                            && entry
+                                .candidate()
+                                .is_some_and(|agent| runner::definition(agent.runner).is_silent);
+                        let mut run = |kind: Kind, since: Option<Tick>| {
+                            run(
+                                kind,
+                                since.filter(|_| {
+                                    !is_silent_fallback || !Key::SILENCE_CLOCKS.contains(&kind.key())
+                                }),
+                            )
+                        };
                         silence_clocks(
                             attempt,
                             plan.limits.get(Key::MessageStalenessTimeout).is_some(),

@@ -1,17 +1,14 @@
-//! How a run ends: stopping it, trying it again, and the one function that makes it terminal.
+//! How a run ends: stopping it, and the one function that makes it terminal.
 
 use std::time::Duration;
 
 use subvisor_protocol::job::{Ending, Tally, Verdict};
-use subvisor_protocol::limits::Key;
 use subvisor_protocol::{Code, EventKind, Reason, SessionName, Status, Task, TaskId};
 
 use super::storing::Then;
 use super::task::{End, Stop};
 use super::time::Timer;
 use super::{Core, Entry, State};
-
-const LONGEST_BACK_OFF: Duration = Duration::from_secs(600);
 
 impl Core {
     /// Accepts a stop, and says whether this is the one that decides the run's end. A later stop
@@ -96,6 +93,12 @@ impl Core {
         let Some(task) = self.tasks.get_mut(&id) else { return };
         let spent = tally.usage.minus(task.entry.record.usage);
         task.entry.set_tally(tally);
+        let is_cut_short = stop.is_some() || ending.failure.is_some() || ending.untouched;
+        if let Some(attempt) =
+            task.entry.attempt_mut().filter(|_| is_cut_short && ending.result.total_bytes == 0)
+        {
+            ending.result = std::mem::take(&mut attempt.earlier);
+        }
         task.entry.plan.log_bytes = task.entry.plan.log_bytes.max(ending.log_bytes);
         for (_, conn, _) in std::mem::take(&mut task.messages) {
             self.refuse(conn, Code::InvalidInput.because(format!("{id} ended before it got the message")));
@@ -106,81 +109,6 @@ impl Core {
         }
         // After the run has ended: what it spent last may stop its parents, but cannot undo its answer.
         self.charge(chain, spent);
-    }
-
-    /// Queues the run again if its failure allows that, and else says in the failure why not.
-    fn try_again(&mut self, id: TaskId, ending: &mut Ending) -> bool {
-        let Some(entry) = self.tasks.get(&id).map(|task| &task.entry) else { return false };
-        let (plan, record) = (&entry.plan, &entry.record);
-        if ending.untouched {
-            let can_start = plan.spool.is_some() && !plan.needs_streams;
-            ending.failure.get_or_insert_with(|| {
-                Reason::SupervisorLost.because("The supervisor died before it could start the task.")
-            });
-            return can_start && self.requeue(id, ending, |_| {});
-        }
-        let Some(failure) = ending.failure.as_mut().filter(|failure| failure.reason == Reason::RateLimited)
-        else {
-            return false;
-        };
-        // Starting afresh would do again what the tools have done.
-        let has_acted = record.tool_calls > Some(0);
-        let falls_back = !has_acted && plan.candidate + 1 < plan.candidates.len();
-        if !falls_back
-            && (u64::from(plan.retries) >= plan.limits.cap(Key::MaxRetries)
-                || has_acted && plan.checkpoint.is_none())
-        {
-            let why = match has_acted && plan.checkpoint.is_none() {
-                true => "it had called tools and left no checkpoint, so it was not tried again".into(),
-                false => {
-                    format!("that was attempt {}, and {}", record.attempt, plan.limits.cite(Key::MaxRetries))
-                }
-            };
-            failure.message = format!("{}; {why}.", failure.message.trim_end_matches('.'));
-            return false;
-        }
-        let first_delay = plan.limits.duration(Key::RetryDelay).unwrap_or_default();
-        let delay = first_delay
-            .saturating_mul(2u32.saturating_pow(plan.retries))
-            .min(LONGEST_BACK_OFF.max(first_delay));
-        let (until, pool, run) = (self.now.tick + delay, plan.pool(), record.run_id());
-        let role =
-            plan.candidates.get(plan.candidate + usize::from(falls_back)).and_then(|next| next.role.clone());
-        let delay_ms = if falls_back { 0 } else { delay.as_millis() as u64 };
-        self.journal.event(
-            self.now.wall,
-            run,
-            EventKind::Retrying { role, delay_ms, message: failure.message.clone() },
-        );
-        self.pause(pool, until);
-        self.requeue(id, ending, |entry| {
-            entry.record.attempt += 1;
-            if falls_back {
-                entry.plan.candidate += 1;
-                entry.plan.checkpoint = None;
-                let next = entry.candidate().cloned().map(|next| (next.role, next.model));
-                (entry.record.role, entry.record.model) = next.unwrap_or_default();
-            } else if let State::Pending { not_before, .. } = &mut entry.state {
-                entry.plan.retries += 1;
-                *not_before = Some(until);
-            }
-        })
-    }
-
-    fn requeue(&mut self, id: TaskId, ending: &mut Ending, prepare: impl FnOnce(&mut Entry)) -> bool {
-        self.vacate(id);
-        let Some(entry) = self.tasks.get_mut(&id).map(|task| &mut task.entry) else { return false };
-        entry.state = State::Pending {
-            since: self.now.tick,
-            not_before: None,
-            earlier: std::mem::take(&mut ending.result),
-        };
-        (entry.record.status, entry.record.pid, entry.record.worker_pid) = (Status::Pending, None, None);
-        prepare(entry);
-        self.journal.task(id);
-        self.enqueue(id);
-        self.end_nested(id, None);
-        true
     }
 
     /// Nothing of the run's own is alive any more.
@@ -231,7 +159,7 @@ impl Core {
         task.end = Some(End { task: Task { record, result: Some(ending.result) }, announced: false }.into());
         task.streams.clear();
         let (spool, batch) = (task.entry.plan.spool.take(), task.entry.batch());
-        spool.into_iter().for_each(|place| self.release_spool(place.file));
+        spool.into_iter().for_each(|place| self.release_spool(place));
         batch.into_iter().for_each(|call| self.leave_batch(call));
         self.leave_session(&session, id);
         if let Some(own) = Some(SessionName::of_task(id)).filter(|own| self.sessions.contains_key(own)) {

@@ -2,7 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use subvisor_protocol::job::{AttemptId, Ending, Order, Report, Source, SpoolId, WorkerId};
+use subvisor_protocol::job::{AttemptId, Ending, Order, Report, Source, SpoolId, Spooled, WorkerId};
 use subvisor_protocol::limits::Limits;
 use subvisor_protocol::messages::{Batch, Control, Reply, Target};
 use subvisor_protocol::os::ProcessId;
@@ -155,6 +155,8 @@ pub struct Changes {
     pub batches: Vec<(CallId, Option<BatchState>)>,
     /// To be deleted even if the commit fails, as they hold secrets.
     pub spent_spools: Vec<SpoolId>,
+    /// Lines to be blanked likewise, in spools that are still in use.
+    pub spent_lines: Vec<Spooled>,
     /// Workers whose end files may go once the commit holds.
     pub buried: Vec<WorkerId>,
 }

@@ -14,6 +14,7 @@ mod interface;
 mod ledger;
 mod queue;
 mod recovery;
+mod retries;
 mod sessions;
 mod staffing;
 mod storing;

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use subvisor_protocol::limits::{Key, Limits};
-use subvisor_protocol::{CallId, TaskId};
+use subvisor_protocol::{CallId, Scope, TaskId};
 
 use super::time::Timer;
 use super::{Core, Entry, Plan, State, Tick};
@@ -59,12 +59,21 @@ pub struct Lane {
     pub pool: Option<Pool>,
     /// A batch with a number of jobs of its own.
     pub batch: Option<(CallId, u64)>,
-    pub parent: Option<TaskId>,
+    /// With the scope, so that a server which a parent keeps running does not take its one sure slot.
+    pub parent: Option<(TaskId, Scope)>,
 }
 
 impl Plan {
+    pub fn has_fallback(&self) -> bool {
+        self.candidate + 1 < self.candidates.len()
+    }
+
     pub fn pool(&self) -> Option<Pool> {
-        let agent = self.candidates.get(self.candidate)?;
+        self.pool_of(self.candidate)
+    }
+
+    pub fn pool_of(&self, candidate: usize) -> Option<Pool> {
+        let agent = self.candidates.get(candidate)?;
         let role = || Pool::Role(agent.role.clone().unwrap_or_else(|| agent.runner.to_string()));
         Some(agent.model.clone().map_or_else(role, Pool::Model))
     }
@@ -154,7 +163,11 @@ impl Queue {
 impl Core {
     pub(super) fn lane(&self, entry: &Entry) -> Lane {
         let batch = entry.batch().and_then(|call| Some((call, self.batches.get(&call)?.state.jobs?)));
-        Lane { pool: entry.plan.pool(), batch, parent: entry.record.parent }
+        Lane {
+            pool: entry.plan.pool(),
+            batch,
+            parent: entry.record.parent.map(|parent| (parent, entry.record.scope)),
+        }
     }
 
     /// Lets a pending task compete for a slot.

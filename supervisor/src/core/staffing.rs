@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use subvisor_protocol::job::{Ending, Job, Order, Source, WorkerId};
 use subvisor_protocol::os::{ProcessId, Tag};
-use subvisor_protocol::{Reason, TaskId};
+use subvisor_protocol::{Reason, TaskId, TaskResult};
 
 use super::storing::Then;
 use super::task::{Attempt, Contact};
@@ -88,7 +88,13 @@ impl Core {
         let Some((task, worker)) = self.tasks.get_mut(&id).zip(self.staff.idle.pop()) else { return };
         let entry = &mut task.entry;
         entry.record.worker_pid = Some(worker.process.pid);
+        let earlier = if let State::Pending { earlier, .. } = &mut entry.state {
+            std::mem::take(earlier)
+        } else {
+            TaskResult::default()
+        };
         entry.state = State::Held(Box::new(Attempt {
+            earlier,
             worker,
             program: None,
             stop: None,
@@ -108,6 +114,7 @@ impl Core {
             id: attempt,
             source,
             program: plan.candidate,
+            has_fallback: plan.has_fallback(),
             limits: plan.limits.clone(),
             tally: entry.tally(),
         };

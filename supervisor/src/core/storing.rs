@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use subvisor_protocol::job::{Ending, SpoolId, WorkerId};
+use subvisor_protocol::job::{Ending, SpoolId, Spooled, WorkerId};
 use subvisor_protocol::messages::{Accepted, Reply};
 use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{CallId, Error, EventKind, Reason, Result, RunId, SessionName, TaskId};
@@ -42,6 +42,7 @@ pub struct Journal {
     next: Unstored,
     under_way: Option<Unstored>,
     spent_spools: Vec<SpoolId>,
+    pub spent_lines: Vec<Spooled>,
     urgent: bool,
     lazy: bool,
     failing: bool,
@@ -146,6 +147,7 @@ impl Core {
                 .map(|call| (*call, self.batches.get(call).map(|b| b.state.clone())))
                 .collect(),
             spent_spools: std::mem::take(&mut journal.spent_spools),
+            spent_lines: std::mem::take(&mut journal.spent_lines),
             buried: next.buried.clone(),
         };
         journal.under_way = Some(next);

@@ -41,6 +41,7 @@ pub struct Plan {
     pub permissions: Option<Permissions>,
     pub origin: Option<Origin>,
     pub checkpoint: Option<String>,
+    pub has_checkpointed: bool,
     pub queued: Tick,
     pub started: Option<Tick>,
     /// Tasks ever started below it, and what they have spent.
@@ -62,6 +63,8 @@ pub struct Candidate {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Origin {
+    /// The role that was asked for, whose bounds hold for its fallbacks too.
+    pub role: Option<String>,
     pub cwd: Bytes,
     /// For one with no role. A secret in it is replaced by its variable's name.
     pub argv: Vec<Bytes>,
@@ -100,6 +103,8 @@ pub struct Attempt {
     /// The worker has reached the ladder's last rung.
     pub killing: bool,
     pub notes_seen: usize,
+    /// The output of the attempt before, for a run that is cut short before it has any more.
+    pub earlier: TaskResult,
     #[serde(skip)]
     pub contact: Contact,
     #[serde(skip)]
@@ -226,6 +231,7 @@ impl Entry {
             dropped_bytes: record.dropped_bytes,
             cpu_ms: record.cpu_ms,
             checkpoint: self.plan.checkpoint.clone(),
+            has_checkpointed: self.plan.has_checkpointed,
         }
     }
 
@@ -241,5 +247,6 @@ impl Entry {
         record.dropped_bytes = tally.dropped_bytes;
         record.cpu_ms = tally.cpu_ms;
         self.plan.checkpoint = tally.checkpoint;
+        self.plan.has_checkpointed = tally.has_checkpointed;
     }
 }

@@ -12,7 +12,8 @@ use super::{Caller, Core, Row};
 /// What a new task inherits from the task that it is nested in.
 #[derive(Clone, Debug, Default)]
 pub struct Context {
-    pub limits: Option<Limits>,
+    /// Those of each task above it.
+    pub limits: Vec<Limits>,
     pub permissions: Option<Permissions>,
     /// What a task or batch above it has a budget for.
     pub caps: Vec<Key>,
@@ -58,7 +59,7 @@ impl Core {
             })
         };
         Context {
-            limits: above().next().map(|parent| parent.plan.limits.clone()),
+            limits: above().map(|entry| entry.plan.limits.clone()).collect(),
             permissions: above().filter_map(|entry| entry.plan.permissions).min(),
             caps: [Key::MaxCostUsd, Key::MaxTokens].into_iter().filter(is_capped).collect(),
         }

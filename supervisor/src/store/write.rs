@@ -15,6 +15,9 @@ impl Store {
     pub fn commit(&mut self, changes: &Changes) -> Result<u64> {
         let outcome = self.change(|store| store.apply(changes));
         // After the commit, or a crash in between would leave a queued task with no spool.
+        for line in &changes.spent_lines {
+            let _ = subvisor_worker::spool::blank(&self.home, *line);
+        }
         for spool in &changes.spent_spools {
             let _ = fs::remove_file(self.home.spool(*spool));
         }

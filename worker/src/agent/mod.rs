@@ -30,6 +30,8 @@ use lines::{Line, Lines, MAX_LINE_BYTES};
 use loops::Finding;
 
 const MAX_CHECKPOINT_BYTES: usize = 1 << 20;
+const MAX_UNREAD_REPLIES: usize = 1000;
+const MAX_UNREAD_BYTES: usize = 4 << 20;
 const MAX_DENIED_TOOLS: usize = 50;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_NAME_BYTES: usize = 100;
@@ -140,13 +142,13 @@ impl Agent {
         around: &Surroundings,
     ) -> Option<Verdict> {
         let output = &around.output;
-        if let Some(version) = version {
+        if let Some(version) = version.filter(|_| self.conclusion.is_none()) {
             let stderr = output.err.excerpt.result(None).text;
             let stderr = &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(MAX_DETAIL_BYTES))..];
             let (version, Verdict { reason, message }) =
                 (around.excerpt(&version, MAX_NAME_BYTES), outcome::of_speechless_agent(end));
             let (version, stderr) = (harmless(&version), harmless(stderr.trim()));
-            return Some(reason.because(format!("{message} Nothing that it printed could be read; its version is {version}, and its log ends: {stderr}")));
+            return Some(reason.because(format!("{message} Nothing that it printed could be read; its version is {version}, and its stderr ends: {stderr}")));
         }
         match &self.conclusion {
             Some(Conclusion::Answered) => None,
@@ -180,7 +182,9 @@ impl Agent {
             self.polled_at = Instant::now();
             self.consult(around, |adapter, events| adapter.poll(events));
         }
-        if self.activity.is_working(self.calls.any_open(), worker, around.reporter.state.program) {
+        let may_be_in_a_call =
+            self.calls.any_open() || self.adapter.as_ref().is_some_and(|adapter| adapter.may_hide_a_call());
+        if self.activity.is_working(may_be_in_a_call, worker, around.reporter.state.program) {
             around.reporter.progress();
         }
     }
@@ -215,6 +219,17 @@ impl Agent {
     pub fn finish(&mut self, exit_code: Option<i32>, around: &mut Surroundings) {
         self.read(b"\n", around);
         self.consult(around, |adapter, events| adapter.finish(exit_code, events));
+        let usage = around.reporter.state.tally.usage;
+        let unmeasured = [
+            (Key::MaxCostUsd, usage.cost_usd.is_none()),
+            (Key::MaxTokens, usage.input_tokens.or(usage.output_tokens).is_none()),
+        ];
+        for (key, _) in unmeasured
+            .into_iter()
+            .filter(|(key, is_unknown)| *is_unknown && self.has_answered() && self.limits.get(*key).is_some())
+        {
+            around.reporter.warn(format!("The agent gave no figure that {key} could be held against."));
+        }
     }
 
     fn line(&mut self, line: Line, around: &mut Surroundings) {
@@ -235,14 +250,13 @@ impl Agent {
         let Some(adapter) = self.adapter.as_mut().filter(|_| !text.is_empty()) else { return };
         let mut events = Vec::new();
         adapter.translate(text, &mut events);
+        self.was_understood |= !matches!(events[..], [Event::Other | Event::Malformed(_)]);
         for event in events {
             if let Event::Malformed(why) = &event {
                 around.reporter.warn(format!("Line {number} of stdout was ignored: {why}."));
             }
             if let Event::Other | Event::Malformed(_) = event {
-                around.output.err.write(&[bytes, b"\n"].concat());
-            } else {
-                self.was_understood = true;
+                around.output.set_aside(text);
             }
             self.apply(event, around);
         }
@@ -261,10 +275,20 @@ impl Agent {
                 ));
             }
             Event::Checkpoint(resume) => {
-                around.reporter.state.tally.checkpoint = Some(around.output.secrets.mask(&resume))
+                let tally = &mut around.reporter.state.tally;
+                (tally.checkpoint, tally.has_checkpointed) =
+                    (Some(around.output.secrets.mask(&resume)), true);
             }
             Event::Other | Event::Malformed(_) => {}
             Event::Warning(message) => around.reporter.warn(message),
+            Event::Write(_)
+                if around.feed.waiting() > MAX_UNREAD_REPLIES
+                    || around.feed.waiting_bytes() > MAX_UNREAD_BYTES =>
+            {
+                around
+                    .reporter
+                    .warn("The agent does not read its stdin, so a reply to it was dropped.".into());
+            }
             Event::Write(bytes) => around.feed.push(bytes),
             Event::CloseStdin => around.feed.close(),
             Event::Interrupt => around.interrupt(),

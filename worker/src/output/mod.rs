@@ -86,6 +86,11 @@ impl Output {
         Self { out, err, answer, secrets, skipped_bytes: 0 }
     }
 
+    /// Logs a line of an agent's stdout that is no event. It is no part of a result.
+    pub fn set_aside(&mut self, line: &str) {
+        self.err.log.write(format!("{}\n", self.secrets.mask(line)).as_bytes());
+    }
+
     pub fn close(&mut self) {
         [&mut self.out, &mut self.err, &mut self.answer].into_iter().for_each(Capture::close);
     }

@@ -138,8 +138,9 @@ impl Acp {
                 self.to_send.push_back(("session/new", json!(acp::NewSessionRequest::new(&self.cwd))))
             }
             ("session/new" | "session/load", loaded) => {
-                self.conversation.identify(result["sessionId"].text(), events);
-                self.set_up(&loaded.unwrap_or_else(|| result["sessionId"].prose()), &result, events);
+                let session = loaded.unwrap_or_else(|| result["sessionId"].prose());
+                self.conversation.identify(&session, events);
+                self.set_up(&session, &result, events);
             }
             ("session/prompt", _) => return self.ended(result, events),
             _ => {}

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, line, parse};
-use super::shared::{Conversation, failure, tool_call, tool_result};
+use super::shared::{Conversation, Recent, failure, tool_call, tool_result};
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
@@ -24,12 +24,12 @@ struct Claude {
     conversation: Conversation,
     allows_all: bool,
     has_fallback: bool,
-    /// The latest message, and what of its usage is counted. Each of its lines repeats that.
-    message: (String, Usage),
-    /// Its text comes in pieces, so the whole of it is a repeat.
-    is_streaming: bool,
+    /// What is counted of each recent message's usage, which each of its lines repeats.
+    counted: Recent<Usage>,
+    /// The message whose text comes in pieces, so that the whole of it is a repeat.
+    streaming: Option<String>,
     /// The name of each open call.
-    calls: Vec<(String, String)>,
+    calls: Recent<String>,
     was_told: bool,
     /// After a message, a result may not be the last.
     held: Option<Event>,
@@ -130,45 +130,43 @@ impl Claude {
     fn piece(&mut self, event: &Value, events: &mut Vec<Event>) {
         match event["type"].text() {
             "message_start" => {
-                self.is_streaming = true;
+                self.streaming = Some(event["message"]["id"].prose());
                 events.push(Event::Break);
                 self.count(event["message"]["id"].text(), &event["message"]["usage"], events);
             }
-            "message_delta" => self.count(&self.message.0.clone(), &event["usage"], events),
+            "message_delta" => {
+                self.count(&self.streaming.clone().unwrap_or_default(), &event["usage"], events)
+            }
             "content_block_delta" if event["delta"]["type"] == "text_delta" => {
                 events.push(Event::Text(event["delta"]["text"].prose()))
             }
-            "message_stop" => self.is_streaming = false,
+
             _ => events.push(Event::Thinking),
         }
     }
 
     fn count(&mut self, message: &str, usage: &Value, events: &mut Vec<Event>) {
-        if self.message.0 != message {
-            self.message = (message.into(), Usage::default());
-        }
+        let counted = self.counted.entry(message);
         let input_tokens =
             usage.sum(&["input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens"]);
         let more = Usage { input_tokens, output_tokens: usage["output_tokens"].as_u64(), cost_usd: None }
-            .minus(self.message.1);
+            .minus(*counted);
         if more.tokens() > 0 {
-            self.message.1 = self.message.1.plus(more);
+            *counted = counted.plus(more);
             self.conversation.add(more, events);
         }
     }
 
     fn said(&mut self, message: &Value, is_own: bool, events: &mut Vec<Event>) {
-        // A subagent's line in the middle of a streamed message is left to the final totals.
-        if !self.is_streaming {
-            self.count(message["id"].text(), &message["usage"], events);
-        }
+        self.count(message["id"].text(), &message["usage"], events);
         for block in message["content"].items() {
             match block["type"].text() {
-                "text" if is_own && !self.is_streaming => events.push(Event::Text(block["text"].prose())),
+                "text" if is_own && self.streaming.as_deref() != Some(message["id"].text()) => {
+                    events.push(Event::Text(block["text"].prose()))
+                }
                 "tool_use" | "server_tool_use" => {
                     self.has_fallback = false;
-                    self.calls.truncate(100);
-                    self.calls.insert(0, (block["id"].prose(), block["name"].prose()));
+                    *self.calls.entry(block["id"].text()) = block["name"].prose();
                     events.push(tool_call(block["id"].text(), block["name"].text(), block["input"].clone()));
                 }
                 _ => events.push(Event::Thinking),
@@ -184,8 +182,7 @@ impl Claude {
                 |meta: &Value| meta["id"] == id && meta["permission_decision"]["decision"] == "reject";
             let is_denied = line["tool_result_meta"].items().iter().any(was_rejected)
                 || block["is_error"] == true && output.contains("No such tool available");
-            let name =
-                self.calls.iter().find(|(call, _)| call == id && is_denied).map(|(_, name)| name.clone());
+            let name = is_denied.then(|| self.calls.entry(id).clone());
             events.extend(name.map(Event::Denied).into_iter().chain([tool_result(id, output)]));
         }
     }
@@ -229,6 +226,9 @@ impl Claude {
 
         // `subtype` says "success" after an API error too.
         let end = match (line["is_error"] == true || line["subtype"] != "success", line["result"].text()) {
+            (false, answer) if answer.trim().is_empty() => {
+                Event::Failure { message: "it ended with no answer".into(), retryable: false }
+            }
             (false, answer) => Event::Answer(answer.into()),
             (true, "") => failure(
                 format!("{} {}", line["subtype"].text(), line["errors"].prose()),

@@ -65,7 +65,10 @@ impl Rollout {
             "function_call" | "custom_tool_call" => {
                 self.latest_tool = entry["name"].prose();
                 let input = entry["arguments"].as_str().map_or_else(|| entry["input"].clone(), parse);
-                events.push(tool_call(id, &self.latest_tool, input));
+                // Waiting for a command that still runs is no repeat.
+                let is_wait = self.latest_tool == "wait"
+                    || self.latest_tool == "write_stdin" && input["chars"].text().is_empty();
+                events.push(tool_call(id, &self.latest_tool, if is_wait { Value::Null } else { input }));
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let output = without_chunk_id(entry["output"].prose());

@@ -8,7 +8,7 @@ use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, parse};
-use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
+use super::shared::{Conversation, Passage, Recent, failure, tool_call, tool_result};
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
@@ -44,7 +44,7 @@ struct Gemini {
     conversation: Conversation,
     passage: Passage,
     /// The name of each recent call.
-    calls: Vec<(String, String)>,
+    calls: Recent<String>,
     /// Its latest complaint. After one such as "Loop detected" it still reports success.
     complaint: Option<String>,
     chat: Chat,
@@ -105,15 +105,13 @@ impl Adapter for Gemini {
             "message" => {}
             "tool_use" => {
                 self.passage.clear();
-                self.calls.truncate(100);
-                self.calls.insert(0, (id.into(), line["tool_name"].prose()));
+                *self.calls.entry(id) = line["tool_name"].prose();
                 events.push(tool_call(id, line["tool_name"].text(), line["parameters"].clone()));
             }
             "tool_result" => {
                 let is_denied =
                     matches!(line["error"]["type"].text(), "tool_not_registered" | "policy_violation");
-                let name =
-                    self.calls.iter().find(|(call, _)| call == id && is_denied).map(|(_, name)| name.clone());
+                let name = is_denied.then(|| self.calls.entry(id).clone());
                 events.extend(
                     name.map(Event::Denied).into_iter().chain([tool_result(id, line["output"].prose())]),
                 );

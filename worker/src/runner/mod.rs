@@ -157,6 +157,11 @@ pub(crate) trait Adapter {
 
     fn poll(&mut self, _events: &mut Vec<Event>) {}
 
+    /// Whether a tool may be running that the stream shows only when it is over.
+    fn may_hide_a_call(&self) -> bool {
+        false
+    }
+
     /// The stream has ended.
     fn finish(&mut self, _exit_code: Option<i32>, _events: &mut Vec<Event>) {}
 }

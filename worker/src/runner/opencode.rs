@@ -107,6 +107,10 @@ impl Adapter for Opencode {
         }
     }
 
+    fn may_hide_a_call(&self) -> bool {
+        self.end.is_none() && self.conversation.id.is_some()
+    }
+
     fn finish(&mut self, exit_code: Option<i32>, events: &mut Vec<Event>) {
         match self.end.take() {
             Some(End::Error(failure)) => events.push(failure),
@@ -126,7 +130,8 @@ impl Adapter for Opencode {
 
 /// A call is reported only once it is over.
 fn tool(part: &Value, events: &mut Vec<Event>) {
-    let (id, state) = (part["callID"].text(), &part["state"]);
+    // `callID` is the provider's, and some providers use one again.
+    let (id, state) = (part["id"].text(), &part["state"]);
     // A call of a tool that it was not given becomes one of `invalid`.
     let (name, error) = match part["tool"].text() {
         "invalid" => (state["input"]["tool"].text(), state["input"]["error"].text()),

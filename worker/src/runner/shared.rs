@@ -31,15 +31,8 @@ pub fn tool_result(id: &str, output: String) -> Event {
 /// A failure, which is worth another try if it is a rate limit or an outage. A wrong key, an empty
 /// account or a bad request would only fail again.
 pub fn failure(message: impl Into<String>, status: Option<u64>) -> Event {
-    const LASTING: [&str; 7] = [
-        "authenticat",
-        "unauthorized",
-        "api key",
-        "insufficient_quota",
-        "billing",
-        "credit balance",
-        "log in",
-    ];
+    // These come with status 429 too.
+    const OUT_OF_MONEY: [&str; 2] = ["insufficient_quota", "credit balance"];
     const PASSING: [&str; 16] = [
         "rate limit",
         "rate_limit",
@@ -71,7 +64,10 @@ pub fn failure(message: impl Into<String>, status: Option<u64>) -> Event {
         Some(status) => matches!(status, 408 | 429 | 500..),
         None => PASSING.iter().any(|phrase| words.contains(phrase)),
     };
-    Event::Failure { retryable: is_passing && !LASTING.iter().any(|phrase| words.contains(phrase)), message }
+    Event::Failure {
+        retryable: is_passing && !OUT_OF_MONEY.iter().any(|phrase| words.contains(phrase)),
+        message,
+    }
 }
 
 /// The program's own conversation, and what all its runs have spent. It is the task's checkpoint.
@@ -80,6 +76,9 @@ pub fn failure(message: impl Into<String>, status: Option<u64>) -> Event {
 pub struct Conversation {
     pub id: Option<String>,
     spent: Usage,
+    /// The program has named it in this attempt.
+    #[serde(skip)]
+    is_confirmed: bool,
 }
 
 impl Conversation {
@@ -90,8 +89,8 @@ impl Conversation {
     /// An id that could be read as a flag or a path is none.
     pub fn identify(&mut self, id: &str, events: &mut Vec<Event>) {
         let is_plain = id.starts_with(char::is_alphanumeric) && !id.contains(['/', '\0']);
-        if is_plain && self.id.as_deref() != Some(id) {
-            self.id = Some(id.into());
+        if is_plain && (self.id.as_deref() != Some(id) || !self.is_confirmed) {
+            (self.id, self.is_confirmed) = (Some(id.into()), true);
             self.save(events);
         }
     }
@@ -115,6 +114,23 @@ impl Conversation {
 
     fn save(&self, events: &mut Vec<Event>) {
         events.extend(self.id.as_ref().and(serde_json::to_string(self).ok()).map(Event::Checkpoint));
+    }
+}
+
+/// Something about each of the latest calls or messages, by id.
+#[derive(Default)]
+pub struct Recent<T>(Vec<(String, T)>);
+
+impl<T: Default> Recent<T> {
+    const REMEMBERED: usize = 100;
+
+    pub fn entry(&mut self, id: &str) -> &mut T {
+        let at = self.0.iter().position(|(known, _)| known == id).unwrap_or_else(|| {
+            self.0.truncate(Self::REMEMBERED);
+            self.0.insert(0, (id.into(), T::default()));
+            0
+        });
+        &mut self.0[at].1
     }
 }
 
@@ -166,6 +182,7 @@ mod tests {
     fn rate_limits_and_outages_are_retried_and_a_wrong_key_is_not() {
         for passing in [
             "[API Error: mock error 500]",
+            "You exceeded your current quota, please check your plan and billing details",
             "exceeded retry limit, last status: 429 Too Many Requests",
             "We're experiencing high demand",
         ] {

@@ -145,10 +145,9 @@ impl World {
     fn spool_and_ask(&mut self, number: usize, mut admission: Box<Admission>) {
         let file = SpoolId(self.new_process().pid as u64);
         self.disk.spools.insert(file);
-        admission
-            .drafts
-            .iter_mut()
-            .for_each(|draft| draft.source = Source::Spooled(Spooled { file, offset: 0 }));
+        admission.drafts.iter_mut().for_each(|draft| {
+            draft.source = Source::Spooled(Spooled { file, offset: 0, private_bytes: None })
+        });
         self.client_asks(number, Ask::Admit(admission));
     }
 

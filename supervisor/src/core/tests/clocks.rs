@@ -9,7 +9,7 @@ use subvisor_protocol::{Code, Reason, Runner, Status, TaskId, TaskSpec, Work};
 use super::clients::Errand;
 use super::world::World;
 use super::{MINUTE, SECOND};
-use crate::config::Config;
+use crate::config::{Config, Role};
 
 const HOUR: Duration = Duration::from_secs(3600);
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -268,4 +268,26 @@ fn the_supervisor_leaves_after_ten_idle_minutes_and_sleeps_until_then() {
     assert!(!world.has_exited);
     world.pass(SECOND);
     assert!(world.has_exited);
+}
+
+#[test]
+fn a_parent_that_waits_for_a_busy_child_is_not_stale() {
+    let mut world = world();
+    let parent = world.start(with(agent(), Key::Timeout, "off"));
+    world.progress(parent);
+    let child = world.try_start(Some(parent), TaskSpec::command(["make"])).unwrap();
+    work_for(&mut world, child, 2 * HOUR);
+    stopped_after(&mut world, parent, 30 * MINUTE, Reason::Stale);
+}
+
+#[test]
+fn a_fallback_that_is_silent_by_nature_gets_no_silence_clock() {
+    let mut config = Config::default();
+    let scripted = config.roles["scripted"].clone();
+    config.roles.insert("text".into(), Role { runner: Some(Runner::Text), ..scripted.clone() });
+    config.roles.insert("first".into(), Role { fallback: vec!["text".into()], ..scripted });
+    let mut world = World::new(config);
+    let id = world.start(TaskSpec::agent("first", "work"));
+    world.exit(id, Some(Reason::RateLimited));
+    stopped_after(&mut world, id, HOUR, Reason::Timeout);
 }
