@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from rig import Program, Rig, cpu_seconds, figure, interleaved, milliseconds, ratio, scratch_rig, wake_ups
+from rig import Program, Rig, cpu_seconds, figure, interleaved, milliseconds, ratio, scratch_rig, sleeps, wake_ups
 
 Row = tuple[str, str, str, str]
 # Lets a process that was just started reach its wait.
@@ -120,9 +120,9 @@ def rest(rig: Rig) -> Iterator[Row]:
 
     time.sleep(2)
     own = rig.own_processes()
-    idle, before = pss(own), sum(map(wake_ups, own))
+    idle, before = pss(own), sleeps(own)
     time.sleep(10)
-    yield "wake-ups in 10 s with no task", str(sum(map(wake_ups, own)) - before), "", ""
+    yield "wake-ups in 10 s with no task", str(wake_ups(before, sleeps(own))), "", ""
     yield "PSS with no task", f"{pss([rig.supervisor()]) / 1024:.1f} MiB", f"all its processes: {idle / 1024:.1f} MiB", ""
 
     rig.start_sleepers(1000)
@@ -135,7 +135,7 @@ def rest(rig: Rig) -> Iterator[Row]:
 
 def flood(rig: Rig) -> Iterator[Row]:
     def zeros(size: str) -> list[str]:
-        return ["dd", "if=/dev/zero", "bs=64K", f"count={size}B", "status=none"]
+        return ["dd", "if=/dev/zero", "bs=64K", f"count={size}iB", "status=none"]
 
     # A secret in the environment, so that masking is at work.
     subvisor = Program(rig.subvisor.path, {**rig.env, "API_KEY": "sk-0123456789abcdefghij"})
@@ -144,7 +144,7 @@ def flood(rig: Rig) -> Iterator[Row]:
         lambda: subvisor.seconds("run", "--json", "--", *zeros("1G")),
         lambda: rig.program("sh").seconds("-c", f"{' '.join(zeros('1G'))} | cat > $TMPDIR/file; rm $TMPDIR/file"),
     )
-    yield against("capture of 1 GiB", ours, "`cat > file`", cat)
+    yield against("capture of 1 GiB, of which 64 MiB is kept", ours, "`cat > file`", cat)
     supervisor = rig.supervisor()
     before = figure(supervisor, "status", "VmHWM")
     assert subvisor.json("run", "--", *zeros("10G"))["outputBytes"] == 10 << 30

@@ -105,16 +105,20 @@ def figure(pid: int, file: str, field: str) -> int:
     return sum(int(line.split()[1]) for line in read_proc(pid, file).splitlines() if line.startswith(f"{field}:"))
 
 
-def per_thread(pid: int, read: Callable[[str], int]) -> int:
-    return sum(read(f"task/{thread}") for thread in os.listdir(f"/proc/{pid}/task"))
+def sleeps(pids: list[int]) -> dict[str, int]:
+    """How often each thread has gone to sleep."""
+    threads = [(pid, f"task/{thread}") for pid in pids for thread in os.listdir(f"/proc/{pid}/task")]
+    return {thread: figure(pid, f"{thread}/status", "voluntary_ctxt_switches") for pid, thread in threads}
 
 
-def wake_ups(pid: int) -> int:
-    return per_thread(pid, lambda thread: figure(pid, f"{thread}/status", "voluntary_ctxt_switches"))
+def wake_ups(before: dict[str, int], after: dict[str, int]) -> int:
+    """A thread that has ended woke up at least once."""
+    return sum(count - before.get(thread, 0) for thread, count in after.items()) + len(before.keys() - after.keys())
 
 
 def cpu_seconds(pid: int) -> float:
-    return per_thread(pid, lambda thread: int(read_proc(pid, f"{thread}/schedstat").split()[0])) / 1e9
+    """From the process's CPU clock, which has its ended threads too."""
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def interleaved(rounds: int, *contenders: Callable[[], float]) -> list[list[float]]:

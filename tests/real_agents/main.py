@@ -7,8 +7,10 @@ import re
 import shlex
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -177,6 +179,29 @@ def send(rig):
     return None
 
 
+def overhead(rig):
+    """The median of what subvisor adds to the CLI's own plain run, in pairs."""
+    plain = {
+        "claude": ["claude", "-p", "--verbose", "--output-format", "stream-json", "--model", "claude-sonnet-4-6"],
+        "codex": ["codex", "exec", "--json", "--skip-git-repo-check", "-"],
+    }
+    if rig.agent not in plain:
+        return "-"
+
+    def seconds(command):
+        began = time.perf_counter()
+        subprocess.run(command, input=b"Do the task.", env=rig.env, cwd=rig.project, capture_output=True, check=True)
+        return time.perf_counter() - began
+
+    rig.model.play(DONE)
+    pairs = [(seconds(plain[rig.agent]), seconds(["subvisor", "run", "--agent", rig.agent, "-"])) for _ in range(60)]
+    added = [(ours - own) * 1000 for own, ours in pairs]
+    low, median, high = statistics.quantiles(added)
+    return (
+        f"{median:+.1f} ms (quartiles {low:+.0f}, {high:+.0f}) on {statistics.median(own for own, _ in pairs) * 1000:.0f} ms"
+    )
+
+
 CASES = [
     answer,
     two_tools,
@@ -255,8 +280,11 @@ def main():
     parser.add_argument("agents", nargs="+", choices=ROLES)
     parser.add_argument("--case", action="append", choices=[case.__name__ for case in CASES], help="only this one")
     parser.add_argument("--record", action="store_true", help="rewrite tests/recordings")
+    parser.add_argument("--overhead", action="store_true", help="time the release build instead")
     options = parser.parse_args()
     cases = [case for case in (RECORDED if options.record else CASES) if case.__name__ in (options.case or [case.__name__])]
+    if options.overhead:
+        cases = [overhead]
     print(f"| Case | {' | '.join(options.agents)} |\n|---|{'---|' * len(options.agents)}", flush=True)
     outcomes = []
     for case in cases:
