@@ -253,3 +253,10 @@ fn interleaved_lines_of_claudes_subagents_count_each_message_once() {
     let stream = format!("STREAM={}", rig.write("stream", format!("{lines}{result}\n")).display());
     assert_fields!(rig.json(&["run", "--agent", "claude", "--env", &stream, "Go."]), {"usage.inputTokens": 2000});
 }
+
+#[test]
+fn gemini_is_retried_afresh_where_its_first_request_left_nothing_to_resume() {
+    let rig = rig("gemini", json!({"limits": {"maxRetries": 1, "retryDelayMs": "1ms"}}));
+    assert_fields!(replay(&rig, "gemini", "fallback", &[]), {"reason": "rate_limited", "attempt": 2});
+    assert!(!read(&rig, "argv").contains("--resume"));
+}

@@ -93,6 +93,25 @@ def fallback(rig):
     expect(rig.run(), status="completed", attempt=2, role="stand-in", text="From the fallback.\n")
 
 
+def retry(rig):
+    rig.env["CLAUDE_CODE_MAX_RETRIES"] = "1"
+    rig.model.play(Turn(shell="echo once >> made"), Turn(status=429))
+    task = rig.start("--set", "retryDelayMs=2s", prompt="Remember PINEAPPLE.")
+    until("it has failed once", lambda: (now := rig.call("show", task))["attempt"] == 2 or now["endedAt"])
+    rig.model.play(DONE)
+    expect(rig.call("wait", task), status="completed", attempt=2, text=ANSWER, toolCalls=1)
+    assert "echo once" in rig.model.requests[0] and (rig.project / "made").read_text() == "once\n"
+
+
+def early_retry(rig):
+    rig.env["CLAUDE_CODE_MAX_RETRIES"] = "1"
+    rig.model.play(Turn(status=429))
+    task = rig.start("--set", "retryDelayMs=2s")
+    until("it has failed once", lambda: (now := rig.call("show", task))["attempt"] == 2 or now["endedAt"])
+    rig.model.play(DONE)
+    expect(rig.call("wait", task), status="completed", attempt=2, text=ANSWER, inputTokens=1000)
+
+
 def stop(rig):
     rig.model.play(SLEEP, DONE)
     task = start_sleeping(rig, prompt="Remember PINEAPPLE.")
@@ -210,6 +229,8 @@ CASES = [
     budget,
     wrong_key,
     fallback,
+    retry,
+    early_retry,
     stop,
     kill,
     read_only,

@@ -95,6 +95,7 @@ fn brief(
         resume: tally.checkpoint.as_deref(),
         budget: limits.get(Key::MaxCostUsd).map(|cap| Usd(cap.saturating_sub(spent.0))),
         has_fallback: job.has_fallback && tally.tool_calls == 0,
+        has_called_tools: tally.tool_calls > 0,
         cwd: launch.cwd.as_os_str().as_ref(),
         env,
         home,

@@ -54,7 +54,7 @@ fn start(brief: &Brief) -> Started {
     (call.stdin, call.keep_stdin_open) =
         (request("initialize", acp::InitializeRequest::new(ProtocolVersion::V1)), true);
     let adapter = Acp {
-        conversation: Conversation::resumed(brief),
+        conversation: Conversation::resumed_if_begun(brief),
         passage: Passage::default(),
         message: Value::Null,
         calls: Calls::default(),

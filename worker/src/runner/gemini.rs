@@ -69,7 +69,7 @@ fn usage(input: &Value, output: &Value, total: &Value) -> Usage {
 }
 
 fn start(brief: &Brief) -> Started {
-    let (program, conversation) = (brief.program, Conversation::resumed(brief));
+    let (program, conversation) = (brief.program, Conversation::resumed_if_begun(brief));
     let mut call = brief.invocation();
     // It refuses to run unattended in a folder that nobody has marked as trusted.
     call.add(["--output-format", "stream-json", "--skip-trust"]);

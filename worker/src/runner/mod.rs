@@ -69,6 +69,8 @@ pub(crate) struct Brief<'a> {
     pub budget: Option<Usd>,
     /// Another role can take over if this one is rate-limited.
     pub has_fallback: bool,
+    /// In an earlier attempt of this run.
+    pub has_called_tools: bool,
     pub cwd: &'a Path,
     pub env: &'a BTreeMap<&'a Bytes, &'a Bytes>,
     pub home: &'a Home,
@@ -91,9 +93,8 @@ impl Brief<'_> {
 
     /// The prompt for a model, which on a retry may have done half of it.
     fn model_prompt(&self) -> String {
-        let is_retry = self.id.attempt > 1 && self.resume.is_some();
         let note = "An outage interrupted this request. Go on with it, and do not repeat what is done.\n\n";
-        [if is_retry { note } else { "" }, self.prompt].concat()
+        [if self.has_called_tools { note } else { "" }, self.prompt].concat()
     }
 
     /// For a program that has no other place for instructions. A continued conversation has them already.

@@ -86,6 +86,14 @@ impl Conversation {
         brief.resume.and_then(|checkpoint| serde_json::from_str(checkpoint).ok()).unwrap_or_default()
     }
 
+    /// For a program that keeps no conversation until its model has replied, so that a retry of the
+    /// very first request finds none to resume.
+    pub fn resumed_if_begun(brief: &Brief) -> Self {
+        let has_begun =
+            |known: &Self| brief.id.run.run > 1 || brief.has_called_tools || known.spent.tokens() > 0;
+        Some(Self::resumed(brief)).filter(has_begun).unwrap_or_default()
+    }
+
     /// An id that could be read as a flag or a path is none.
     pub fn identify(&mut self, id: &str, events: &mut Vec<Event>) {
         let is_plain = id.starts_with(char::is_alphanumeric) && !id.contains(['/', '\0']);
