@@ -54,7 +54,11 @@ fn hidden_verb(args: &[OsString]) -> Option<i32> {
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().max_blocking_threads(8).thread_keep_alive(Duration::from_millis(500)).build();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(8)
+        .thread_keep_alive(Duration::from_millis(500))
+        .build();
     let runtime = runtime.map_err(|error| Code::Unavailable.because(format!("cannot start: {error}")))?;
     let value = runtime.block_on(work);
     // Taking it down would only make the exit slower.

@@ -12,6 +12,7 @@ mod ending;
 mod housekeeping;
 mod interface;
 mod ledger;
+mod messages;
 mod queue;
 mod recovery;
 mod retries;
@@ -21,6 +22,7 @@ mod storing;
 mod task;
 mod time;
 mod views;
+mod watches;
 
 #[cfg(test)]
 mod tests;

@@ -1,22 +1,23 @@
-//! What an agent's events do: its text is stored, its calls and spending are counted and guarded.
+//! An agent while it runs: its stream is cut into lines, which its runner turns into events.
 //!
 //! The guards of one run are applied here, not in the supervisor, so they act at the very event
 //! that reaches a limit, and also while no supervisor runs.
 
 mod activity;
 mod calls;
+mod effects;
 pub mod lines;
 mod loops;
 
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
+use subvisor_protocol::Usage;
 use subvisor_protocol::job::{Price, Verdict};
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::text::{clip, harmless};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Reason, Usage};
 
 use crate::feed::Feed;
 use crate::os::Change;
@@ -27,12 +28,7 @@ use crate::runner::{Adapter, Cancel, Event};
 use activity::Activity;
 use calls::Calls;
 use lines::{Line, Lines, MAX_LINE_BYTES};
-use loops::Finding;
 
-const MAX_CHECKPOINT_BYTES: usize = 1 << 20;
-const MAX_UNREAD_REPLIES: usize = 1000;
-const MAX_UNREAD_BYTES: usize = 4 << 20;
-const MAX_DENIED_TOOLS: usize = 50;
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_NAME_BYTES: usize = 100;
 const MAX_DETAIL_BYTES: usize = 500;
@@ -262,152 +258,5 @@ impl Agent {
         }
         around.reporter.state.pulse += u64::from(self.sends_heartbeats);
         around.reporter.mark(Urgency::Routine);
-    }
-
-    fn apply(&mut self, event: Event, around: &mut Surroundings) {
-        match event {
-            // Money that is spent after the end is still spent.
-            Event::Usage(more) => self.spend(more, around),
-            Event::Checkpoint(resume) if resume.len() > MAX_CHECKPOINT_BYTES => {
-                let max = show_size(MAX_CHECKPOINT_BYTES as u64);
-                around.reporter.warn(format!(
-                    "A checkpoint over {max} was ignored; hand back the name of a file instead."
-                ));
-            }
-            Event::Checkpoint(resume) => {
-                let tally = &mut around.reporter.state.tally;
-                (tally.checkpoint, tally.has_checkpointed) =
-                    (Some(around.output.secrets.mask(&resume)), true);
-            }
-            Event::Other | Event::Malformed(_) => {}
-            Event::Warning(message) => around.reporter.warn(message),
-            Event::Write(_)
-                if around.feed.waiting() > MAX_UNREAD_REPLIES
-                    || around.feed.waiting_bytes() > MAX_UNREAD_BYTES =>
-            {
-                around
-                    .reporter
-                    .warn("The agent does not read its stdin, so a reply to it was dropped.".into());
-            }
-            Event::Write(bytes) => around.feed.push(bytes),
-            Event::CloseStdin => around.feed.close(),
-            Event::Interrupt => around.interrupt(),
-            Event::Denied(tool) => {
-                let tool = around.excerpt(&tool, MAX_NAME_BYTES);
-                let denied = &mut around.reporter.state.tally.denied_tools;
-                denied.extend((denied.len() < MAX_DENIED_TOOLS && !denied.contains(&tool)).then_some(tool));
-            }
-            _ if self.has_concluded() => {}
-            Event::Heartbeat => self.sends_heartbeats = true,
-            Event::Break => self.passage_ended = true,
-            Event::Thinking => around.reporter.progress(),
-            Event::Text(text) => self.say(&text, around),
-            Event::ToolCall { id, name, input } => self.call(id.as_deref(), name, input, around),
-            Event::ToolResult { id, output } => {
-                self.calls.close(id.as_deref(), &output);
-                around.reporter.progress();
-            }
-            // It was stopped at an earlier event, so this only adds to its last text.
-            Event::Answer(text) if around.reporter.state.verdict.is_some() => {
-                if !around
-                    .output
-                    .out
-                    .excerpt
-                    .result(None)
-                    .text
-                    .contains(&*clip(&text, MAX_NAME_BYTES).trim_end_matches('…'))
-                {
-                    self.say(&text, around);
-                }
-                around.feed.close();
-            }
-            Event::Answer(text) => {
-                around.output.answer.write(text.as_bytes());
-                self.conclude(Conclusion::Answered, around);
-            }
-            Event::Failure { message, retryable } => {
-                let message = around.excerpt(message.trim(), MAX_DETAIL_BYTES);
-                let reason = if retryable { Reason::RateLimited } else { Reason::AgentError };
-                let verdict = reason.because(format!("The agent reported an error: {}", harmless(&message)));
-                self.conclude(Conclusion::Failed(verdict), around);
-            }
-        }
-    }
-
-    fn conclude(&mut self, conclusion: Conclusion, around: &mut Surroundings) {
-        self.conclusion = Some(conclusion);
-        around.reporter.state.concluded = true;
-        around.reporter.progress();
-        // An agent that reads stdin in a loop takes its end as leave to exit.
-        around.feed.close();
-    }
-
-    fn say(&mut self, text: &str, around: &mut Surroundings) {
-        if !text.is_empty() {
-            let out = &mut around.output.out;
-            if std::mem::take(&mut self.passage_ended) && around.reporter.state.verdict.is_none() {
-                out.begin_passage(if self.at_line_start { b"" } else { b"\n" });
-            }
-            out.write(text.as_bytes());
-            self.at_line_start = text.ends_with('\n');
-        }
-        around.reporter.progress();
-    }
-
-    fn call(
-        &mut self,
-        id: Option<&str>,
-        name: String,
-        input: Option<serde_json::Value>,
-        around: &mut Surroundings,
-    ) {
-        around.reporter.progress();
-        self.passage_ended = true;
-        // The count that a guard stopped the run at is the one that the record keeps.
-        if around.reporter.state.verdict.is_some() {
-            return;
-        }
-        let (is_new, finding) = self.calls.open(id, &name, input.as_ref());
-        if is_new || input.is_some() {
-            self.unreported_call = Some((name, input));
-        }
-        let threshold = self.limits.cite(Key::BreakerThreshold);
-        match finding {
-            Some(Finding { looping: true, what }) => {
-                let what = around.excerpt(&what, MAX_DETAIL_BYTES);
-                around.condemn(Reason::ToolLoop.because(format!("The agent {what}; {threshold}.")));
-            }
-            Some(Finding { looping: false, what }) => {
-                let what = around.excerpt(&what, MAX_DETAIL_BYTES);
-                around.reporter.warn(format!("The agent {what}; {threshold}."));
-                if around.feed.waiting() == 0 {
-                    self.tell(
-                        &format!("You have {what}. Try something else, or you will be stopped."),
-                        around,
-                    );
-                }
-            }
-            None => {}
-        }
-        around.reporter.state.tally.tool_calls += u64::from(is_new);
-        let count = around.reporter.state.tally.tool_calls;
-        if count >= self.limits.cap(Key::MaxToolCalls) {
-            let limit = self.limits.cite(Key::MaxToolCalls);
-            around.condemn(
-                Reason::MaxToolCalls.because(format!("The agent made {count} tool calls; {limit}.")),
-            );
-        }
-    }
-
-    fn spend(&mut self, more: Usage, around: &mut Surroundings) {
-        self.usage = self.usage.plus(more);
-        let cost_usd = self.usage.cost_usd.or_else(|| self.price.map(|price| price.of(self.usage)));
-        let total = self.usage_before.plus(Usage { cost_usd, ..self.usage });
-        around.reporter.state.tally.usage = total;
-        around.reporter.progress();
-        around.reporter.mark(Urgency::Spending);
-        if let Some(verdict) = self.limits.overspent(total).filter(|_| !self.has_concluded()) {
-            around.condemn(verdict);
-        }
     }
 }

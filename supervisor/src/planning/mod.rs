@@ -1,19 +1,25 @@
 //! From what a caller asked for, the configuration and the parent task, to exactly what will run.
 
+mod bounds;
+mod casting;
+mod veiling;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use subvisor_protocol::job::{Launch, Program, Source};
-use subvisor_protocol::limits::{Key, Limits, Reach};
+use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::messages::MAX_INPUT_BYTES;
 use subvisor_protocol::text::{clip, quote};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Bytes, Code, Error, Permissions, Result, Runner, TaskSpec, Work, World};
+use subvisor_protocol::{Bytes, Code, Error, Permissions, Result, TaskSpec, Work, World};
 use subvisor_worker::output::Secrets;
 use subvisor_worker::runner;
 
-use crate::config::{Config, Role};
+use crate::config::Config;
 use crate::core::{Candidate, Context, Draft, Entry, Origin, Plan};
+use casting::Cast;
+use veiling::veil;
 
 const MAX_NAME_BYTES: usize = 1000;
 /// A description that the caller did not give is only a reminder.
@@ -36,32 +42,6 @@ pub struct Planned {
 impl Planned {
     pub fn into_draft(self, source: impl FnOnce(Launch) -> Source) -> Draft {
         (self.finish)(source(self.launch))
-    }
-}
-
-/// One program that may do the task.
-struct Cast {
-    name: Option<String>,
-    role: Role,
-    argv: Vec<Bytes>,
-}
-
-impl Cast {
-    fn of_role(config: &Config, name: &str) -> Result<Self> {
-        let role = config.role(name)?.clone();
-        Ok(Self { name: Some(name.into()), argv: role.command.iter().map(Bytes::from).collect(), role })
-    }
-
-    /// A fallback does the first role's job, so it has that role's instructions and no wider permissions.
-    fn standing_in_for(mut self, first: &Role) -> Self {
-        let role = &mut self.role;
-        role.instructions = role.instructions.take().or(first.instructions.clone());
-        role.permissions = role.permissions.into_iter().chain([first.permissions.unwrap_or_default()]).min();
-        self
-    }
-
-    fn of_program(runner: Option<Runner>, argv: Vec<Bytes>) -> Self {
-        Self { name: None, role: Role { runner, ..Role::default() }, argv }
     }
 }
 
@@ -141,163 +121,6 @@ impl Planner<'_> {
         let finish =
             Box::new(move |source| Draft { continues, description, key, cwd, scope, plan, source, warnings });
         Ok(Planned { launch, finish })
-    }
-
-    /// The program and its fallbacks, and their input.
-    fn cast(&self, work: Work, spec: &mut TaskSpec, earlier: Option<&Entry>) -> Result<(Vec<Cast>, Bytes)> {
-        let asked = |prompt: String| match prompt.trim().is_empty() {
-            true => Err(invalid("the prompt is empty; say what the agent is to do")),
-            false => Ok(prompt.into()),
-        };
-        match (work, earlier) {
-            (Work::Command { .. }, _) if spec.model.is_some() => {
-                Err(invalid("a command has no model; use --agent or --runner"))
-            }
-            (Work::Command { argv, stdin }, _) => Ok((vec![Cast::of_program(None, argv)], stdin)),
-            (Work::Program { runner, argv, prompt }, _) => {
-                Ok((vec![Cast::of_program(Some(runner), argv)], prompt.into()))
-            }
-            (Work::Agent { role, prompt }, _) => {
-                let no_role = || {
-                    Code::UnknownRole
-                        .because("no role is named; name one, or set `defaultAgent` in config.jsonc")
-                };
-                let first = Cast::of_role(
-                    self.config,
-                    role.as_ref().or(self.config.default_agent.as_ref()).ok_or_else(no_role)?,
-                )?;
-                let asked_for =
-                    Role { permissions: spec.permissions.or(first.role.permissions), ..first.role.clone() };
-                let stand_in =
-                    |name: &String| Ok(Cast::of_role(self.config, name)?.standing_in_for(&asked_for));
-                let fallbacks: Result<Vec<_>> = first.role.fallback.iter().map(stand_in).collect();
-                Ok(([first].into_iter().chain(fallbacks?).collect(), asked(prompt)?))
-            }
-            (Work::Continue { prompt, .. }, Some(earlier)) => {
-                Ok((vec![self.recast(earlier, spec)?], asked(prompt)?))
-            }
-            (Work::Continue { task, .. }, None) => Err(Error::unknown_task(task)),
-        }
-    }
-
-    /// The program that had the conversation, as it is configured today, with the model that it had.
-    fn recast(&self, earlier: &Entry, spec: &TaskSpec) -> Result<Cast> {
-        let id = earlier.record.id;
-        let cannot = |why: &str| {
-            Code::Unsupported.because(format!("{id} cannot be continued: {why}; start a new task"))
-        };
-        let (agent, origin) =
-            earlier.candidate().zip(earlier.plan.origin.as_ref()).ok_or_else(|| cannot("it is a command"))?;
-        if earlier.record.status.is_terminal() && earlier.plan.checkpoint.is_none() {
-            return Err(cannot("its agent left no checkpoint to resume from"));
-        }
-        let variables = self.world.env.iter().map(|(name, value)| (name, value)).chain(&spec.env).collect();
-        let mut cast = match &agent.role {
-            Some(name) => Cast::of_role(self.config, name)?,
-            None => Cast::of_program(
-                Some(agent.runner),
-                origin.argv.iter().map(|word| unveil(word, &variables)).collect::<Result<_>>()?,
-            ),
-        };
-        if cast.role.runner != Some(agent.runner) {
-            return Err(cannot("its role has another runner now"));
-        }
-        if let Some(first) = origin.role.as_ref().filter(|&first| Some(first) != agent.role.as_ref()) {
-            cast = cast.standing_in_for(self.config.role(first)?);
-        }
-        cast.role.model = agent.model.clone();
-        Ok(cast)
-    }
-
-    /// Task over role over file over default, and then no looser than the parent's.
-    fn limits(
-        &self,
-        spec: &TaskSpec,
-        cast: &Cast,
-        earlier: Option<&Entry>,
-        warnings: &mut Vec<String>,
-    ) -> Limits {
-        let applies = |key: Key| match cast.role.runner.map(runner::definition) {
-            _ if key == Key::SyncPollTimeout => false,
-            Some(runner) => {
-                !(runner.is_silent && Key::SILENCE_CLOCKS.contains(&key)) || cast.role.limits.is_set(key)
-            }
-            None => key.definition().reach != Reach::Agent,
-        };
-        let per_task = || Key::ALL.iter().copied().filter(|key| key.per_task().is_ok());
-        let mut limits: Limits = match earlier {
-            Some(earlier) => earlier
-                .plan
-                .limits
-                .iter()
-                .chain([(Key::SyncPollTimeout, None)])
-                .chain(spec.limits.iter())
-                .collect(),
-            None => {
-                let configured = self
-                    .config
-                    .settings
-                    .limits
-                    .iter()
-                    .filter(|(key, _)| key.per_task().is_ok())
-                    .chain(cast.role.limits.iter());
-                configured
-                    .chain(per_task().filter(|&key| !applies(key)).map(|key| (key, None)))
-                    .chain(spec.limits.iter())
-                    .collect()
-            }
-        };
-
-        // Spending is summed up the tree instead, and the pace of retries is no limit.
-        let inherited = |key: &Key| {
-            !matches!(key, Key::MaxCostUsd | Key::MaxTokens | Key::RetryDelay)
-                && (applies(*key) || spec.limits.is_set(*key))
-        };
-        for (parent, key) in self
-            .context
-            .limits
-            .iter()
-            .flat_map(|parent| per_task().filter(&inherited).map(move |key| (parent, key)))
-        {
-            let is_looser = if key == Key::BreakerEnabled {
-                limits.get(key) < parent.get(key)
-            } else {
-                limits.cap(key) > parent.cap(key)
-            };
-            if is_looser {
-                limits.set(key, parent.get(key));
-                warnings.extend(
-                    spec.limits
-                        .is_set(key)
-                        .then(|| format!("A nested task can only tighten limits, so {}.", parent.cite(key))),
-                );
-            }
-        }
-        limits
-    }
-
-    fn permissions(
-        &self,
-        spec: &TaskSpec,
-        cast: &Cast,
-        earlier: Option<&Entry>,
-        warnings: &mut Vec<String>,
-    ) -> Permissions {
-        let of_role = cast.role.permissions.unwrap_or_default();
-        // What was asked for in an earlier run can narrow a role's permissions, but not keep them wide.
-        let kept = earlier.and_then(|earlier| earlier.plan.origin.as_ref()?.permissions);
-        let asked = spec.permissions.unwrap_or(if cast.name.is_some() {
-            kept.unwrap_or(of_role).min(of_role)
-        } else {
-            kept.unwrap_or(of_role)
-        });
-        let granted = self.context.permissions.map_or(asked, |most| asked.min(most));
-        if granted != asked && cast.role.runner.is_some() {
-            warnings.push(format!(
-                "A nested task can only narrow permissions, so they are {granted}, not {asked}."
-            ));
-        }
-        granted
     }
 
     fn program(&self, spec: &TaskSpec, cast: &Cast, place: usize, permissions: Permissions) -> Program {
@@ -384,30 +207,4 @@ fn command_line(words: impl Iterator<Item = String>) -> String {
         if word.is_empty() || word.contains(char::is_whitespace) { format!("'{word}'") } else { word }
     };
     words.take(SUMMARY_BYTES).map(quoted).collect::<Vec<_>>().join(" ")
-}
-
-/// An argument fit for the database: each secret is replaced by its variable's name between NULs,
-/// which no real argument holds.
-fn veil<'a>(word: &Bytes, variables: impl Iterator<Item = (&'a Bytes, &'a Bytes)>) -> Bytes {
-    let secrets = variables.filter(|(name, value)| Secrets::is_secret(name, value));
-    secrets.fold(word.clone(), |mut word, (name, value)| {
-        for at in memchr::memmem::rfind_iter(&word.0, &value.0).collect::<Vec<_>>() {
-            word.0.splice(at..at + value.0.len(), [&[0], &name.0[..], &[0]].concat());
-        }
-        word
-    })
-}
-
-fn unveil(word: &Bytes, variables: &BTreeMap<&Bytes, &Bytes>) -> Result<Bytes> {
-    let mut plain = Vec::new();
-    for (place, part) in word.0.split(|&byte| byte == 0).map(|part| Bytes(part.into())).enumerate() {
-        let unset = || {
-            invalid(format!(
-                "the program's arguments held the value of {}; set it to continue",
-                quote(&part.lossy())
-            ))
-        };
-        plain.extend(if place % 2 == 0 { &part.0 } else { &variables.get(&part).ok_or_else(unset)?.0 });
-    }
-    Ok(Bytes(plain))
 }

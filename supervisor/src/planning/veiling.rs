@@ -1,0 +1,34 @@
+//! Keeping a program's arguments for `continue`, without the secrets in them.
+
+use std::collections::BTreeMap;
+use subvisor_protocol::text::quote;
+use subvisor_protocol::{Bytes, Result};
+use subvisor_worker::output::Secrets;
+
+use super::invalid;
+
+/// An argument fit for the database: each secret is replaced by its variable's name between NULs,
+/// which no real argument holds.
+pub(super) fn veil<'a>(word: &Bytes, variables: impl Iterator<Item = (&'a Bytes, &'a Bytes)>) -> Bytes {
+    let secrets = variables.filter(|(name, value)| Secrets::is_secret(name, value));
+    secrets.fold(word.clone(), |mut word, (name, value)| {
+        for at in memchr::memmem::rfind_iter(&word.0, &value.0).collect::<Vec<_>>() {
+            word.0.splice(at..at + value.0.len(), [&[0], &name.0[..], &[0]].concat());
+        }
+        word
+    })
+}
+
+pub(super) fn unveil(word: &Bytes, variables: &BTreeMap<&Bytes, &Bytes>) -> Result<Bytes> {
+    let mut plain = Vec::new();
+    for (place, part) in word.0.split(|&byte| byte == 0).map(|part| Bytes(part.into())).enumerate() {
+        let unset = || {
+            invalid(format!(
+                "the program's arguments held the value of {}; set it to continue",
+                quote(&part.lossy())
+            ))
+        };
+        plain.extend(if place % 2 == 0 { &part.0 } else { &variables.get(&part).ok_or_else(unset)?.0 });
+    }
+    Ok(Bytes(plain))
+}
