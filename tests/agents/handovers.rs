@@ -118,3 +118,13 @@ fn a_parents_server_does_not_take_the_slot_that_its_next_child_is_sure_of() {
     let script = "subvisor run -b --scope session -- sleep 300 >/dev/null; subvisor run -- echo tested";
     assert_fields!(rig.json(&["run", "--timeout", "60s", "--", "sh", "-c", script]), {"result.text": "tested\n"});
 }
+
+#[test]
+fn what_outlives_a_killed_agent_cannot_answer_for_it() {
+    let rig = Rig::new();
+    rig.write("inner", r#"trap 'echo "{\"type\":\"result\",\"text\":\"Late.\"}"; exit' TERM; echo > ready; sleep 300 & wait"#);
+    let id = rig.start(&["--runner", "events", "--", "sh", "-c", "sh inner & wait"]);
+    rig.read_when_written("ready");
+    rig.call(&["inject", &id, "kill"]).ok();
+    assert_fields!(rig.wait(&id), {"status": "failed", "reason": "crashed", "signal": 9});
+}

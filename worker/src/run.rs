@@ -193,6 +193,11 @@ impl Run {
             if self.has_children && self.ladder.signalled().is_none() {
                 self.ladder.climb(Duration::ZERO, self.limits.grace().min(LEFTOVER_TERM));
             }
+            // What outlives a crashed agent, such as the CLI under its launcher, must not answer for it.
+            if self.has_children && self.halt.is_none() && end != Change::Exited(0) && self.agent.is_some() {
+                self.drain();
+                self.agent.iter_mut().for_each(|agent| agent.cut_off(end));
+            }
         }
         if deaths && self.has_children {
             self.ladder.after_death();
@@ -278,14 +283,7 @@ impl Run {
     /// Reads all that the empty tree has left. An agent's stream that made no sense is followed by
     /// one more process, which gives the program's version.
     fn wind_up(&mut self) {
-        for index in 0..self.pipes.len() {
-            let mut read = 0;
-            while let length @ 1.. = self.read(index)
-                && read < LAST_READ_BYTES
-            {
-                read += length;
-            }
-        }
+        self.drain();
         let exit_code = self.exit_code();
         let Some(agent) = &mut self.agent else { return };
         agent.finish(exit_code, &mut self.around);
@@ -293,6 +291,17 @@ impl Run {
         if self.version_check.as_mut().is_some_and(|check| is_unreadable && check.ask()) {
             (self.has_children, self.ladder) = (true, Ladder::new(self.worker));
             self.ladder.climb(VERSION_PATIENCE, Duration::ZERO);
+        }
+    }
+
+    fn drain(&mut self) {
+        for index in 0..self.pipes.len() {
+            let mut read = 0;
+            while let length @ 1.. = self.read(index)
+                && read < LAST_READ_BYTES
+            {
+                read += length;
+            }
         }
     }
 

@@ -154,6 +154,14 @@ impl Agent {
         }
     }
 
+    /// Its program has died, so it is too late for an answer.
+    pub fn cut_off(&mut self, end: Change) {
+        if self.speaks_in_lines() {
+            self.conclusion
+                .get_or_insert_with(|| Conclusion::Failed(outcome::of_speechless_agent(Some(end))));
+        }
+    }
+
     pub fn cancel(&mut self, grace: Duration) -> Cancel {
         self.adapter.as_mut().map_or(Cancel::Interrupt, |adapter| adapter.cancel(grace))
     }
