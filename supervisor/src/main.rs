@@ -9,6 +9,7 @@ mod life;
 mod logging;
 mod planning;
 mod server;
+mod setup;
 mod store;
 
 use std::ffi::OsString;

@@ -14,6 +14,7 @@ mod relay;
 mod run;
 mod send;
 mod session;
+mod setup;
 mod show;
 mod stop;
 mod supervisor;
@@ -85,6 +86,7 @@ enum Verb {
     Shutdown(supervisor::Shutdown),
     Restart(supervisor::Restart),
     Config(config::Args),
+    Setup(setup::Args),
 }
 
 /// What every verb works with.
@@ -197,6 +199,7 @@ async fn dispatch(cli: Cli) -> Outcome {
         Verb::Shutdown(verb) => verb.run(context).await,
         Verb::Restart(verb) => verb.run(context).await,
         Verb::Config(verb) => verb.run(context),
+        Verb::Setup(verb) => verb.run(context),
     }
 }
 
