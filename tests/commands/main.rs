@@ -10,6 +10,7 @@ mod liveness;
 mod output;
 mod presentation;
 mod secrets;
+mod setup;
 mod socket;
 mod supervisor;
 mod support;

@@ -95,7 +95,7 @@ impl Host {
                     key: ["permissions", "allow"],
                     names: harmless(format!("mcp__{NAME}__")),
                 });
-                let settings = folder("CLAUDE_CONFIG_DIR", ".claude")?.join("settings.json");
+                let settings = claude_settings()?;
                 vec![Target { path, parts: vec![server(fixed, json!({}))] }, Target { path: settings, parts }]
             }
             Self::Codex => {
@@ -111,11 +111,14 @@ impl Host {
                 let env = table(variables::for_gemini(), |name| json!(format!("${name}")));
                 let mut parts = vec![server(fixed, json!({"env": env}))];
                 parts.extend(hooks(GEMINI_EVENTS, Duration::from_millis(1)));
-                parts.push(Part::Listed {
-                    key: ["tools", "allowed"],
-                    names: harmless(format!("mcp_{NAME}_")),
-                });
-                vec![Target { path, parts }]
+                // Not `tools.allowed`, which is deprecated and which `--allowed-tools` replaces. The low
+                // priority lets the user's own rules win.
+                let rule = json!({"mcpName": NAME, "toolName": HARMLESS, "decision": "allow", "priority": 1});
+                let policy = Target {
+                    path: path.with_file_name("policies").join(format!("{NAME}.toml")),
+                    parts: vec![Part::Own { key: "rule", value: json!([rule]) }],
+                };
+                vec![Target { path, parts }, policy]
             }
             Self::Opencode => {
                 let fixed = json!({"type": "local", "command": words, "timeout": millis});
@@ -124,51 +127,10 @@ impl Host {
             }
         })
     }
+}
 
-    /// What is left to the user.
-    pub fn notes(self) -> Vec<String> {
-        let mut notes = vec![format!("Restart {} if it is running.", self.title())];
-        match self {
-            Self::Claude => notes.push(format!(
-                "It asks before it starts a task. `claude -p` cannot ask: pass `--allowedTools mcp__{NAME}`."
-            )),
-            Self::Codex => notes.extend([
-                "Approve the hooks: start `codex` and type /hooks. Until then Codex skips them silently, \
-                 and can answer before its tasks have ended."
-                    .into(),
-                format!(
-                    "It asks before it starts a task. `codex exec` cannot ask: pass \
-                     `-c mcp_servers.{NAME}.default_tools_approval_mode=approve`."
-                ),
-                format!(
-                    "Tasks get only a few basic variables and those named in mcp_servers.{NAME}.env_vars. \
-                     Add any other that yours need."
-                ),
-            ]),
-            Self::Gemini => notes.extend([
-                "It starts the server only in a folder that you have trusted.".into(),
-                format!(
-                    "It asks before it starts a task. `gemini -p` cannot ask: pass \
-                     `--allowed-tools mcp_{NAME}_agent`."
-                ),
-                format!(
-                    "Tasks get only the secrets named in mcpServers.{NAME}.env, where setup lists the agents' \
-                     keys that are set now ({}). Run it again when you export another.",
-                    Some(variables::for_gemini().join(", ")).filter(|names| !names.is_empty()).as_deref().unwrap_or("none")
-                ),
-            ]),
-            Self::Opencode => notes.extend([
-                "It has no hook, so nothing makes its model collect results before it answers, \
-                 and tasks last until it exits."
-                    .into(),
-                format!(
-                    "By default it starts a task without asking. To be asked, set {NAME}_agent and \
-                     {NAME}_task_create to \"ask\" under \"permission\"."
-                ),
-            ]),
-        }
-        notes
-    }
+pub(super) fn claude_settings() -> Result<PathBuf> {
+    Ok(folder("CLAUDE_CONFIG_DIR", ".claude")?.join("settings.json"))
 }
 
 fn table(names: impl IntoIterator<Item: Into<String>>, value: impl Fn(&str) -> Value) -> Map<String, Value> {

@@ -5,6 +5,7 @@ mod file;
 mod hosts;
 mod json;
 mod launcher;
+mod notes;
 mod part;
 mod toml;
 mod variables;

@@ -17,6 +17,11 @@ pub enum Part {
         event: &'static str,
         hook: Value,
     },
+    /// A value in a file that only setup writes.
+    Own {
+        key: &'static str,
+        value: Value,
+    },
     /// Tools in a list of those that are allowed.
     Listed {
         key: [&'static str; 2],
@@ -48,6 +53,7 @@ impl Part {
                 // In place, because Codex remembers each hook's approval by its position.
                 file.set(&["hooks", event, group, "hooks", place], hook)
             }
+            Self::Own { key, value } => file.set(&[key], value),
             Self::Listed { key, names } => {
                 let listed = file.list(key)?;
                 let missing = names.iter().map(|name| json!(name)).filter(|name| !listed.contains(name));
@@ -66,6 +72,7 @@ impl Part {
     pub fn remove(&self, file: &mut File) -> Result<()> {
         match self {
             Self::Server { key, .. } => file.remove(key),
+            Self::Own { key, .. } => file.remove(&[key]),
             Self::Hook { event, .. } => remove_hooks(file, event, &own_hooks(file, event)?),
             Self::Listed { key, names } => {
                 let listed = file.list(key)?.into_iter().enumerate().rev();
