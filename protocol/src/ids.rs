@@ -138,10 +138,15 @@ impl SessionName {
         Self(format!("run:{:010x}", os::random() >> 24).into())
     }
 
+    /// The session of a host that names none.
+    pub fn of_host(host: os::ProcessId) -> Self {
+        Self(format!("host:{}-{}", host.pid, host.started).into())
+    }
+
     /// Whether naming the session is enough to open it. One that is tied to a process must not
     /// come back, with no owner, through a straggler's call.
     pub fn opens_on_use(&self) -> bool {
-        !self.0.starts_with("task:") && !self.0.starts_with("run:")
+        !["task:", "run:", "host:"].iter().any(|prefix| self.0.starts_with(prefix))
     }
 
     pub fn as_str(&self) -> &str {

@@ -90,7 +90,7 @@ keys! {
     Timeout "timeoutMs": Millis, Agent, Some(HOUR), min SECOND, off true,
         "A run's whole time, from its first start.";
     SyncPollTimeout "syncPollTimeoutMs": Millis, Agent, Some(10 * MINUTE), min MINUTE, off true,
-        "How long a foreground call may last, queue included. On the command line it applies only when given with `--set`.";
+        "How long a foreground MCP `agent` call with no `timeout_ms` may last, queue included. On the command line it applies only when given with `--set`.";
     MessageStalenessTimeout "messageStalenessTimeoutMs": Millis, Agent, Some(10 * MINUTE), min MINUTE, off true,
         "From the start to the first progress.";
     StaleTimeout "staleTimeoutMs": Millis, Agent, Some(30 * MINUTE), min MINUTE, off true,
@@ -127,6 +127,10 @@ keys! {
         "Tasks that wait. Past it a start fails at once with `queue_full`.";
     DefaultConcurrency "defaultConcurrency": Count, Supervisor, Some(5), min 0, off true,
         "Running agents per model, or per role where no model is named. 0 is unlimited.";
+        MaxActiveAgents "maxActiveAgents": Count, Supervisor, Some(32), min 1, off true,
+        "Unfinished agents that one MCP session may have.";
+    MaxJoinRounds "maxJoinRounds": Count, Supervisor, Some(3), min 1, off true,
+        "How often in a row a parent may ignore the hook's call to join, before its tasks are cancelled.";
     MaxDepth "maxDepth": Count, Task, Some(3), min 1, off true,
         "How deep tasks may nest. A top-level task is depth 1.";
     MaxDescendants "maxDescendants": Count, Task, Some(50), min 0, off true,

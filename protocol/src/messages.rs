@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use crate::limits::Limits;
+use crate::os::ProcessId;
 use crate::units::{Timestamp, Usd};
 use crate::{Bytes, CallId, Error, Event, Record, RunId, SessionName, Status, Task, TaskId, TaskSpec, World};
 
@@ -74,11 +75,36 @@ pub enum Control {
     },
     /// The caller has written these results out.
     Acknowledge(Vec<RunId>),
+    /// The caller has no room for these results, so they are offered again.
+    GiveBack(Vec<RunId>),
+
     Send {
         task: TaskId,
         text: String,
     },
     EndTurn,
+    /// Ends the turn if it is owed nothing, or its parent has ignored `maxJoinRounds` calls to join.
+    /// Otherwise it waits until there is a result to collect, and counts as one such call.
+    FinishTurn {
+        timeout: Duration,
+    },
+    Standing,
+    /// Opens the caller's session for as long as `host` lives and the session has a server, which
+    /// the caller is.
+    Serve {
+        host: ProcessId,
+        hosting: Hosting,
+    },
+    /// The host's name for the request that the turn answers.
+    NoteRequest(String),
+    /// The user has said something. Unless that belongs to the request which was noted, it ends the turn.
+    BeginRequest(Option<String>),
+    /// The first of these that is open: `thread`, the session of one of `hosts`, the caller's own.
+    FindSession {
+        thread: Option<SessionName>,
+        hosts: Vec<ProcessId>,
+    },
+
     /// Opens the caller's session, tied to the life of the calling process.
     OpenSession,
     EndSession {
@@ -89,6 +115,14 @@ pub enum Control {
     Status,
 }
 
+/// How much of a host a session stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hosting {
+    Whole,
+    /// One of its conversations, which the host names in each call and hook event.
+    Thread,
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Submission {
     pub world: World,
@@ -97,6 +131,9 @@ pub struct Submission {
     /// A single command then uses the stdout, stderr and, if given, stdin that come with the frame.
     pub foreground: bool,
     pub batch: Option<Batch>,
+    /// Set for a model's tool call: how long its host lets that last. Its task may outlive the
+    /// call, so it belongs to the session and not to the calling process.
+    pub tool_call: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -179,7 +216,9 @@ pub enum Reply {
         pending: Vec<TaskId>,
     },
     TurnEnded(TurnEnd),
+    Standing(Standing),
     Session(SessionName),
+
     Sessions(Vec<SessionInfo>),
     Status(SupervisorStatus),
     Resolved(TaskId),
@@ -205,6 +244,25 @@ pub struct TurnEnd {
     /// The turn that ended.
     pub turn: u64,
     pub cancelled: Vec<TaskId>,
+}
+
+/// What a session still has coming.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Standing {
+    pub turn: u64,
+    /// Results of the turn that no reader has.
+    pub ready: Vec<RunId>,
+    /// The turn's unfinished runs.
+    pub awaited: Vec<RunId>,
+    /// Unfinished runs of scope `session`.
+    pub lasting: Vec<RunId>,
+}
+
+/// What came of an attempt to finish a turn.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Ended(TurnEnd),
+    MustJoin(Standing),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

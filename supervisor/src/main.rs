@@ -7,6 +7,7 @@ mod driver;
 mod keeper;
 mod life;
 mod logging;
+mod mcp;
 mod planning;
 mod server;
 mod setup;

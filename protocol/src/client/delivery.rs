@@ -46,6 +46,18 @@ impl Delivery {
         }
     }
 
+    /// Keeps the first `count` results. The others are offered again, and count as pending.
+    pub async fn keep(&mut self, count: usize) -> Result<()> {
+        let runs: Vec<_> =
+            self.results.drain(count.min(self.results.len())..).map(|task| task.record.run_id()).collect();
+        if !runs.is_empty() {
+            self.given.retain(|run| !runs.contains(run));
+            self.pending.splice(..0, runs.iter().map(|run| run.task));
+            self.line.call(Request::Control(Control::GiveBack(runs))).await?;
+        }
+        Ok(())
+    }
+
     /// Says that the results are written out, and gives them back.
     pub async fn acknowledge(mut self) -> Result<Vec<Task>> {
         if !self.results.is_empty() {

@@ -2,6 +2,9 @@
 
 mod connect;
 mod delivery;
+mod hosting;
+mod session;
+
 mod watch;
 
 use std::os::fd::OwnedFd;
@@ -10,6 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use delivery::Delivery;
+pub use session::{Session, Turn};
 pub use watch::Watch;
 
 use crate::messages::*;
@@ -35,6 +39,8 @@ pub struct Client {
     home: Home,
     session: Option<SessionName>,
     binary: PathBuf,
+    tool_call: Option<Duration>,
+
     /// Connections with no call on them. A call that is dropped closes its own.
     idle: Arc<Mutex<Vec<Wire>>>,
 }
@@ -42,7 +48,7 @@ pub struct Client {
 impl Client {
     /// A client for the operator, who sees every task.
     pub fn new(home: Home) -> Self {
-        Self { home, session: None, binary: "subvisor".into(), idle: Arc::default() }
+        Self { home, session: None, binary: "subvisor".into(), tool_call: None, idle: Arc::default() }
     }
 
     /// Acts as this session, which sees only its own tasks.
@@ -94,7 +100,7 @@ impl Client {
         {
             *home = self.home.root().to_owned().into();
         }
-        let submission = Submission { world, tasks, foreground, batch };
+        let submission = Submission { world, tasks, foreground, batch, tool_call: self.tool_call };
         Watch::open(Line::new(self, streams), Request::Submit(submission.into()), Until::Delivered).await
     }
 

@@ -15,7 +15,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use inheritance::Inheritance;
-pub use process::{Handle, ProcessId, Stat, ancestors, arguments};
+pub use process::{Handle, ProcessId, Stat, ancestors, arguments, executable, shares_input};
 pub use tag::Tag;
 
 /// Lets the runtime wait on a descriptor, without changing its mode.

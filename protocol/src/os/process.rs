@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStringExt;
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -135,4 +136,14 @@ pub fn arguments(pid: i32) -> Vec<OsString> {
     let line = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let words = line.strip_suffix(b"\0").unwrap_or(&line).split(|&byte| byte == 0);
     words.map(|word| OsString::from_vec(word.into())).collect()
+}
+
+pub fn executable(pid: i32) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/{pid}/exe")).ok()
+}
+
+/// Whether the process reads from the same pipe or socket as this one.
+pub fn shares_input(pid: i32) -> bool {
+    let input = |pid| fs::read_link(format!("/proc/{pid}/fd/0")).ok().filter(|name| name.is_relative());
+    input(pid).is_some_and(|name| Some(name) == input(super::own_pid()))
 }

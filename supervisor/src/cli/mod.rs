@@ -4,9 +4,11 @@ mod attend;
 mod batch;
 mod config;
 mod events;
+mod hook;
 mod inject;
 mod join;
 mod list;
+mod mcp;
 mod options;
 mod output;
 mod print;
@@ -26,7 +28,7 @@ use std::io;
 use std::path::PathBuf;
 
 use clap::error::ErrorKind;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use serde_json::json;
 use subvisor_protocol::job::OWN_BINARY;
 use subvisor_protocol::text::harmless;
@@ -81,6 +83,8 @@ enum Verb {
     Send(send::Args),
     Events(events::Args),
     Inject(inject::Args),
+    Mcp(mcp::Args),
+    Hook(hook::Args),
     Status(supervisor::Status),
     Serve(supervisor::Serve),
     Shutdown(supervisor::Shutdown),
@@ -97,6 +101,12 @@ struct Context {
 }
 
 impl Context {
+    /// The session that the command line names. An inherited one is an outer parent's.
+    fn named_session(&self) -> Option<SessionName> {
+        let inherited = std::env::var(SESSION_VARIABLE).ok();
+        self.session.clone().filter(|name| Some(name.as_str()) != inherited.as_deref())
+    }
+
     async fn resolve_all(&self, names: &[String]) -> Result<Vec<TaskId>, Error> {
         let mut ids = Vec::new();
         for name in names {
@@ -157,7 +167,9 @@ pub fn main(args: Vec<OsString>) -> i32 {
     if !json || print::json(&json!({"error": error})).is_err() {
         print::note(harmless(&error.message));
     }
-    code
+    // Hosts take a hook's failure for an order to block.
+    let verb = Cli::command().ignore_errors(true).try_get_matches_from(&args).ok();
+    if verb.is_some_and(|verb| verb.subcommand_name() == Some("hook")) { 0 } else { code }
 }
 
 fn one_line(error: &clap::Error) -> String {
@@ -194,6 +206,8 @@ async fn dispatch(cli: Cli) -> Outcome {
         Verb::Send(verb) => verb.run(context).await,
         Verb::Events(verb) => verb.run(context).await,
         Verb::Inject(verb) => verb.run(context).await,
+        Verb::Mcp(verb) => verb.run(context).await,
+        Verb::Hook(verb) => verb.run(context).await,
         Verb::Status(verb) => verb.run(context).await,
         Verb::Serve(verb) => verb.run(context).await,
         Verb::Shutdown(verb) => verb.run(context).await,

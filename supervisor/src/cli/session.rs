@@ -123,13 +123,7 @@ async fn list(context: &Context) -> Outcome {
 }
 
 async fn run_parent(context: &Context, program: &[OsString]) -> Outcome {
-    // An inherited session is an outer parent's. Only one named on this command line is taken over.
-    let inherited = std::env::var(SESSION_VARIABLE).ok();
-    let name = context
-        .session
-        .clone()
-        .filter(|name| Some(name.as_str()) != inherited.as_deref())
-        .unwrap_or_else(SessionName::single_use);
+    let name = context.named_session().unwrap_or_else(SessionName::single_use);
     let client = context.client.clone().in_session(Some(name.clone()));
     let opened = client.open_session().await?;
 

@@ -17,11 +17,14 @@ use subvisor_protocol::limits::Limits;
 use subvisor_protocol::text::{quote, suggest_or_list};
 use subvisor_protocol::units::show_size;
 use subvisor_protocol::{Code, Permissions, Result, Runner};
+use subvisor_worker::os::find_program;
 use subvisor_worker::runner;
 
 use crate::core::Settings;
 
 const MAX_BYTES: u64 = 4 << 20;
+/// The built-in role that is for demos and tests, not for models.
+pub const SCRIPTED: &str = "scripted";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Config {
@@ -48,6 +51,14 @@ pub struct Role {
     pub limits: Limits,
 }
 
+impl Role {
+    /// Whether its program is there for a task that this process starts.
+    pub fn is_installed(&self) -> bool {
+        let path = self.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
+        self.command.first().is_some_and(|program| find_program(program, path.as_deref()).is_some())
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         let scripted = Role {
@@ -65,11 +76,7 @@ impl Default for Config {
         Self {
             settings: Settings::default(),
             default_agent: None,
-            roles: Runner::VARIANTS
-                .iter()
-                .filter_map(of_cli)
-                .chain([("scripted".into(), scripted)])
-                .collect(),
+            roles: Runner::VARIANTS.iter().filter_map(of_cli).chain([(SCRIPTED.into(), scripted)]).collect(),
             prices: BTreeMap::new(),
             lines: BTreeMap::new(),
         }

@@ -163,7 +163,11 @@ impl Core {
             return Err(Code::Busy.because("the supervisor is shutting down; try again in a moment"));
         }
         self.check_session_is_open(&admission.session)?;
+        if admission.is_tool_call {
+            self.check_tool_call(&admission.session, drafts)?;
+        }
         let parent = admission.session.task();
+
         self.check_nesting(parent, drafts.len() as u64)?;
         for earlier in drafts.iter().filter_map(|draft| draft.continues) {
             let is_latest =
@@ -224,7 +228,7 @@ impl Core {
         let session = admission.session.clone();
         plan.call = Some((caller.call, index));
         plan.in_batch = admission.batch.is_some();
-        plan.owner = caller.process.filter(|_| admission.foreground);
+        plan.owner = caller.process.filter(|_| admission.foreground && !admission.is_tool_call);
         plan.needs_streams = !admission.streams.is_empty();
         plan.queued = self.now.tick;
         plan.spool = if let Source::Spooled(place) = source { Some(place) } else { None };

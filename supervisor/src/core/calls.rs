@@ -38,6 +38,9 @@ pub enum Waiting {
         most: usize,
     },
     Join,
+    /// For something to join, or for nothing to be owed.
+    Finish,
+
     Output(TaskId, u64),
 }
 
@@ -171,11 +174,26 @@ impl Core {
                 self.serve_join(conn, None);
             }
             Control::Acknowledge(runs) => self.acknowledge(caller, runs),
+            Control::GiveBack(runs) => self.give_back(caller, runs),
             Control::Send { task, text } => {
                 self.locate_all(caller, vec![task.into()], rows)?;
                 self.send(caller, task, text, rows)?;
             }
             Control::EndTurn => self.end_turn(caller).map(|reply| self.reply_once_stored(conn, reply))?,
+            Control::FinishTurn { timeout } => {
+                self.wait(conn, Waiting::Finish, Some(timeout));
+                self.joins.insert((caller.own_session(), conn));
+                self.serve_finish(conn);
+            }
+            Control::Standing => self.reply(conn, Reply::Standing(self.standing(&caller.own_session()))),
+            Control::Serve { host, hosting } => self.serve_host(caller, host, hosting),
+            Control::NoteRequest(id) => {
+                self.note_request(&caller.own_session(), Some(id));
+                self.reply(conn, Reply::Done);
+            }
+            Control::BeginRequest(id) => self.begin_request(caller, id)?,
+            Control::FindSession { thread, hosts } => self
+                .reply(conn, self.find_session(caller, thread, &hosts).map_or(Reply::Done, Reply::Session)),
             Control::OpenSession => {
                 self.own_session(caller).map(|reply| self.reply_once_stored(conn, reply))?
             }
@@ -229,6 +247,8 @@ impl Core {
         match conn.waiting {
             Some(Waiting::Start(only)) => self.reply(id, Reply::Accepted(vec![only])),
             Some(Waiting::Join) => self.serve_join(id, None),
+            Some(Waiting::Finish) => self.serve_finish(id),
+
             _ => self.serve_next(id, None),
         }
     }
@@ -252,7 +272,9 @@ impl Core {
 
     fn stop_waiting(&mut self, id: ConnId) {
         self.timers.set(Timer::Call(id), None);
-        if let Some(conn) = self.conns.get(&id).filter(|conn| matches!(conn.waiting, Some(Waiting::Join))) {
+        if let Some(conn) =
+            self.conns.get(&id).filter(|conn| matches!(conn.waiting, Some(Waiting::Join | Waiting::Finish)))
+        {
             self.joins.remove(&(conn.caller.own_session(), id));
         }
     }

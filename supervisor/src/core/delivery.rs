@@ -54,8 +54,18 @@ impl Core {
 
     /// Offers again what these readers did not acknowledge.
     pub(super) fn release_claims(&mut self, of: impl Fn(&Reader) -> bool) {
+        self.offer_again(self.ledger.claimed_by(of));
+    }
+
+    pub(super) fn give_back(&mut self, caller: &Caller, mut runs: Vec<RunId>) {
+        runs.retain(|run| self.ledger.get(*run).is_some_and(|debt| debt.reader == Some(caller.reader())));
+        self.offer_again(runs);
+        self.reply(caller.conn, Reply::Done);
+    }
+
+    fn offer_again(&mut self, runs: Vec<RunId>) {
         let mut sessions = std::collections::BTreeSet::new();
-        for run in self.ledger.claimed_by(of) {
+        for run in runs {
             let Some(debt) = self.ledger.remove(run) else { continue };
             sessions.insert(debt.session.clone());
             self.ledger.insert(run, Debt { reader: None, ..debt });
@@ -80,6 +90,7 @@ impl Core {
 
     pub(super) fn acknowledge(&mut self, caller: &Caller, runs: Vec<RunId>) {
         let own = caller.own_session();
+        self.note_joining(&own);
         for run in runs {
             let debt = self.ledger.get(run);
             if debt.is_some_and(|debt| !debt.is_due) {
@@ -109,13 +120,19 @@ impl Core {
         if let Some((conn, again)) = self.conns.get_mut(&caller.conn).zip(again) {
             conn.to_repeat = again;
         }
+        self.note_joining(&caller.own_session());
         self.joins.insert((caller.own_session(), caller.conn));
     }
 
-    pub(super) fn serve_joins(&mut self, session: &SessionName) {
+    pub(super) fn joining(&self, session: &SessionName) -> Vec<ConnId> {
         let range = (session.clone(), ConnId(0))..=(session.clone(), ConnId(u64::MAX));
-        for conn in self.joins.range(range).map(|(_, conn)| *conn).collect::<Vec<_>>() {
+        self.joins.range(range).map(|(_, conn)| *conn).collect()
+    }
+
+    pub(super) fn serve_joins(&mut self, session: &SessionName) {
+        for conn in self.joining(session) {
             self.serve_join(conn, None);
+            self.serve_finish(conn);
         }
     }
 

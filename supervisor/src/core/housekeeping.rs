@@ -40,8 +40,10 @@ impl Core {
         let ended_before =
             self.settings.limits.duration(Key::Retention).map(|retention| self.now.wall - retention);
         let unused = self.sessions.iter().filter(|(name, session)| {
-            let is_empty =
-                session.unfinished.is_empty() && session.state.owner.is_none() && name.task().is_none();
+            let is_empty = session.unfinished.is_empty()
+                && session.state.owner.is_none()
+                && session.state.hosted.is_none()
+                && name.task().is_none();
             is_empty && Some(session.state.used_at) < ended_before && self.ledger.all_of(name).is_empty()
         });
         for name in unused.map(|(name, _)| name.clone()).collect::<Vec<_>>() {

@@ -101,6 +101,8 @@ pub struct Admission {
     pub session: SessionName,
     pub drafts: Vec<Draft>,
     pub foreground: bool,
+    pub is_tool_call: bool,
+
     pub batch: Option<Batch>,
     pub streams: Vec<OwnedFd>,
 }

@@ -9,6 +9,8 @@ mod calls;
 mod clocks;
 mod delivery;
 mod ending;
+mod finishing;
+mod hosts;
 mod housekeeping;
 mod interface;
 mod ledger;
@@ -128,6 +130,7 @@ impl Core {
         match timer {
             Timer::Task(id) => self.check_clocks(id),
             Timer::Call(conn) => self.give_up(conn),
+            Timer::Unserved => self.end_unserved(),
             Timer::Unpause => self.unpause(),
             Timer::Commit => self.journal.hurry(),
             Timer::Prune => self.prune(),
@@ -141,7 +144,7 @@ impl Core {
         }
     }
 
-    /// A process can be a worker, the owner of tasks or sessions, and the reader of results.
+    /// A process can be a worker, the owner of tasks or sessions, a host or its server, and the reader of results.
     fn exited(&mut self, process: ProcessId) {
         self.watched.remove(&process);
         self.worker_exited(process);
@@ -152,6 +155,7 @@ impl Core {
         for name in owned.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.close_session(&name, &verdict);
         }
+        self.leave_hosting(process, &verdict);
         self.release_claims(|reader| reader.process == Some(process));
     }
 }

@@ -75,6 +75,7 @@ impl Core {
                 core.watch_process(owner);
             }
         }
+        core.recover_hosting(stored.rebooted);
         core.timers.set(Timer::Prune, Some(now.tick));
         core
     }

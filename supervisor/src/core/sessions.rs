@@ -10,6 +10,7 @@ use subvisor_protocol::text::quote;
 use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{CallId, Code, Error, Reason, Result, Scope, SessionName, TaskId};
 
+use super::hosts::Hosted;
 use super::ledger::Stage;
 use super::{Caller, Core};
 
@@ -21,6 +22,12 @@ pub struct SessionState {
     pub used_at: Timestamp,
     /// It ends when this process does.
     pub owner: Option<ProcessId>,
+    /// Set for a session of MCP servers.
+    pub hosted: Option<Hosted>,
+    /// The host's name for the request that the turn answers.
+    pub request: Option<String>,
+    /// The calls to join that its parent has had since it last did.
+    pub calls_to_join: u64,
     /// The call that ended the last turn, and what it cancelled, so that a resend ends no other.
     pub last_end: Option<(CallId, Vec<TaskId>)>,
     /// It has ended, and is only kept until its tasks have.
@@ -32,7 +39,7 @@ pub struct Session {
     pub unfinished: BTreeSet<TaskId>,
 }
 
-fn has_ended(name: &SessionName) -> Error {
+pub(super) fn has_ended(name: &SessionName) -> Error {
     Code::UnknownSession
         .because(format!("no session {} is open; `subvisor session list` shows them", quote(name.as_str())))
 }
@@ -97,7 +104,8 @@ impl Core {
         let verdict = Reason::TurnEnded.because(format!("Turn {turn} of its session ended before it did."));
         let cancelled = self.cancel_tasks(&name, &verdict, Some(Scope::Turn));
         let state = &mut self.open_session(&name).state;
-        (state.turn, state.last_end) = (turn + 1, Some((caller.call, cancelled.clone())));
+        (state.turn, state.last_end, state.calls_to_join) =
+            (turn + 1, Some((caller.call, cancelled.clone())), 0);
         self.journal.session(name);
         Ok(Reply::TurnEnded(TurnEnd { turn, cancelled }))
     }
@@ -127,7 +135,14 @@ impl Core {
         let cancelled = self.cancel_tasks(name, verdict, None);
         let Some(session) = self.sessions.get_mut(name) else { return TurnEnd::default() };
         let turn = session.state.turn;
-        session.state = SessionState { turn: turn + 1, closed: true, owner: None, ..session.state.clone() };
+        session.state = SessionState {
+            turn: turn + 1,
+            closed: true,
+            owner: None,
+            hosted: None,
+            calls_to_join: 0,
+            ..session.state.clone()
+        };
         self.journal.session(name.clone());
         if session.unfinished.is_empty() {
             self.forget_session(name);
@@ -150,6 +165,8 @@ impl Core {
     }
 
     fn write_off(&mut self, name: &SessionName) {
+        self.dismiss_finishers(name);
+
         for run in self.ledger.all_of(name) {
             self.ledger.remove(run);
             self.journal.debt(run);
@@ -177,7 +194,7 @@ impl Core {
         open.map(|(name, Session { state, unfinished })| SessionInfo {
             name: name.clone(),
             turn: state.turn,
-            owner_pid: state.owner.map(|owner| owner.pid),
+            owner_pid: state.owner.or(state.hosted.as_ref().and_then(Hosted::host)).map(|owner| owner.pid),
             opened_at: state.opened_at,
             unfinished: unfinished.len() as u64,
             undelivered: self

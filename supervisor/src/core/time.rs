@@ -93,6 +93,8 @@ pub enum Timer {
     Task(TaskId),
     /// A wait gives up.
     Call(ConnId),
+    /// A session has been without its MCP server for too long.
+    Unserved,
     Unpause,
     Commit,
     Prune,

@@ -1,5 +1,7 @@
 //! Questions that change nothing.
 
+use std::time::Duration;
+
 use subvisor_protocol::job::WorkerId;
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::messages::{SupervisorStatus, Target};
@@ -17,6 +19,8 @@ pub struct Context {
     pub permissions: Option<Permissions>,
     /// What a task or batch above it has a budget for.
     pub caps: Vec<Key>,
+    /// How long a model's call will wait for the task, before it leaves it in the background.
+    pub awaited_for: Option<Duration>,
 }
 
 /// A run in memory, as callers may see it.
@@ -62,6 +66,7 @@ impl Core {
             limits: above().map(|entry| entry.plan.limits.clone()).collect(),
             permissions: above().filter_map(|entry| entry.plan.permissions).min(),
             caps: [Key::MaxCostUsd, Key::MaxTokens].into_iter().filter(is_capped).collect(),
+            awaited_for: None,
         }
     }
 

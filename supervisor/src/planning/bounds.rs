@@ -25,6 +25,10 @@ impl Planner<'_> {
             None => key.definition().reach != Reach::Agent,
         };
         let per_task = || Key::ALL.iter().copied().filter(|key| key.per_task().is_ok());
+        let configured = || {
+            let of_file = self.config.settings.limits.iter().filter(|(key, _)| key.per_task().is_ok());
+            of_file.chain(cast.role.limits.iter())
+        };
         let mut limits: Limits = match earlier {
             Some(earlier) => earlier
                 .plan
@@ -33,20 +37,17 @@ impl Planner<'_> {
                 .chain([(Key::SyncPollTimeout, None)])
                 .chain(spec.limits.iter())
                 .collect(),
-            None => {
-                let configured = self
-                    .config
-                    .settings
-                    .limits
-                    .iter()
-                    .filter(|(key, _)| key.per_task().is_ok())
-                    .chain(cast.role.limits.iter());
-                configured
-                    .chain(per_task().filter(|&key| !applies(key)).map(|key| (key, None)))
-                    .chain(spec.limits.iter())
-                    .collect()
-            }
+            None => configured()
+                .chain(per_task().filter(|&key| !applies(key)).map(|key| (key, None)))
+                .chain(spec.limits.iter())
+                .collect(),
         };
+        if let Some(patience) = self.context.awaited_for.filter(|_| !spec.limits.is_set(Key::Timeout)) {
+            // A call that gives up sooner leaves a background task, which this clock is not for.
+            let sync = configured().collect::<Limits>().get(Key::SyncPollTimeout);
+            limits
+                .set(Key::SyncPollTimeout, sync.filter(|&millis| u128::from(millis) <= patience.as_millis()));
+        }
 
         // Spending is summed up the tree instead, and the pace of retries is no limit.
         let inherited = |key: &Key| {

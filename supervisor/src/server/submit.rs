@@ -25,7 +25,7 @@ pub async fn submit(
     streams: Vec<OwnedFd>,
 ) -> Result<Reply> {
     crash_point!("after-accepting");
-    let Submission { world, tasks, foreground, batch } = submission;
+    let Submission { world, tasks, foreground, batch, tool_call } = submission;
     let config = handle.config().await?;
     let is_lone_command = matches!(&tasks[..], [only] if matches!(only.work, Work::Command { .. }));
     let continued = tasks
@@ -52,6 +52,7 @@ pub async fn submit(
         })
         .await;
     context.caps.extend(batch.as_ref().and_then(|batch| batch.max_cost).map(|_| Key::MaxCostUsd));
+    context.awaited_for = tool_call.filter(|_| foreground);
 
     let (home, lines) =
         (handle.home.clone(), batch.as_ref().map(|batch| batch.lines.clone()).unwrap_or_default());
@@ -82,7 +83,14 @@ pub async fn submit(
         .await?
     };
 
-    let mut admission = Box::new(Admission { session, drafts, foreground, batch, streams });
+    let mut admission = Box::new(Admission {
+        session,
+        drafts,
+        foreground,
+        is_tool_call: tool_call.is_some(),
+        batch,
+        streams,
+    });
     loop {
         admission = match handle.ask(caller.clone(), Ask::Admit(admission)).await {
             Answer::Reply(reply) => return Ok(reply),

@@ -17,10 +17,16 @@ const SHORT: Duration = Duration::from_secs(60);
 /// The most that Codex allows after an interrupt.
 const BRIEF: Duration = Duration::from_secs(3);
 
-/// The end of a turn, a turn cut short, a new request, and `/clear`.
+/// The end of a turn, a turn cut short, a new request, `/clear`, and which request a call is in.
 type Events = &'static [(&'static str, Duration)];
-const CLAUDE_EVENTS: Events =
-    &[("Stop", LONG), ("StopFailure", SHORT), ("UserPromptSubmit", SHORT), ("SessionStart", SHORT)];
+const BEFORE_CALL: &str = "PreToolUse";
+const CLAUDE_EVENTS: Events = &[
+    ("Stop", LONG),
+    ("StopFailure", SHORT),
+    ("UserPromptSubmit", SHORT),
+    ("SessionStart", SHORT),
+    (BEFORE_CALL, SHORT),
+];
 const CODEX_EVENTS: Events =
     &[("Stop", LONG), ("Interrupt", BRIEF), ("UserPromptSubmit", SHORT), ("SessionStart", SHORT)];
 const GEMINI_EVENTS: Events = &[("AfterAgent", LONG), ("BeforeAgent", SHORT), ("SessionStart", SHORT)];
@@ -82,7 +88,8 @@ impl Host {
                 let timeout = limit.as_millis() / unit.as_millis();
                 let hook =
                     json!({"type": "command", "command": launcher.hook_line(limit), "timeout": timeout});
-                Part::Hook { event, hook }
+                let matcher = (event == BEFORE_CALL).then(|| format!("mcp__{NAME}__(agent|task_create)"));
+                Part::Hook { event, matcher, hook }
             })
         };
         let harmless = |prefix: String| HARMLESS.map(|tool| format!("{prefix}{tool}"));

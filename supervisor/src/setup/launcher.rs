@@ -1,6 +1,5 @@
 //! The command lines by which a host starts subvisor.
 
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -42,10 +41,7 @@ pub fn is_hook_line(line: &str) -> bool {
 }
 
 pub fn on_path(name: &Path) -> Option<PathBuf> {
-    let is_program = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(name)).find(is_program)
+    subvisor_worker::os::find_program(name, std::env::var_os("PATH").as_deref())
 }
 
 /// This binary, by the name that it was called by. Package managers install a link to a versioned

@@ -8,30 +8,19 @@ use super::launcher::is_hook_line;
 
 pub enum Part {
     /// What the user has added to the entry stays, and so does their choice for one of `defaults`.
-    Server {
-        key: [&'static str; 2],
-        fixed: Value,
-        defaults: Value,
-    },
+    Server { key: [&'static str; 2], fixed: Value, defaults: Value },
     Hook {
         event: &'static str,
+        /// The tools that it is run for.
+        matcher: Option<String>,
         hook: Value,
     },
     /// A value in a file that only setup writes.
-    Own {
-        key: &'static str,
-        value: Value,
-    },
+    Own { key: &'static str, value: Value },
     /// Tools in a list of those that are allowed.
-    Listed {
-        key: [&'static str; 2],
-        names: [String; 4],
-    },
+    Listed { key: [&'static str; 2], names: [String; 4] },
     /// Tools in a table of verdicts.
-    Allowed {
-        key: &'static str,
-        names: [String; 4],
-    },
+    Allowed { key: &'static str, names: [String; 4] },
 }
 
 impl Part {
@@ -44,10 +33,14 @@ impl Part {
                 fill(&mut server, defaults);
                 file.set(key, &server)
             }
-            Self::Hook { event, hook } => {
+            Self::Hook { event, matcher, hook } => {
                 let places = own_hooks(file, event)?;
                 let Some(([group, place], doubles)) = places.split_first() else {
-                    return file.push(&["hooks", event], &json!({"hooks": [hook]}));
+                    let group = match matcher {
+                        Some(matcher) => json!({"matcher": matcher, "hooks": [hook]}),
+                        None => json!({"hooks": [hook]}),
+                    };
+                    return file.push(&["hooks", event], &group);
                 };
                 remove_hooks(file, event, doubles)?;
                 // In place, because Codex remembers each hook's approval by its position.

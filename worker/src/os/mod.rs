@@ -12,6 +12,7 @@ pub use daemon::{
     Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, restore_default, set_name,
     silence,
 };
+pub use spawn::find_program;
 pub(crate) use spawn::{SpawnError, Stage, spawn};
 
 use std::io;

@@ -4,8 +4,10 @@
 //! with its own few steps.
 
 use std::collections::BTreeMap;
-use std::ffi::{CString, c_char};
+use std::ffi::{CString, OsStr, OsString, c_char};
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
 
 use nix::errno::Errno;
 use nix::libc;
@@ -112,6 +114,13 @@ pub fn spawn(
             Err(failure)
         }
     }
+}
+
+/// The file that a task with this `PATH` would run as `program`.
+pub fn find_program(program: impl AsRef<OsStr>, path: Option<&OsStr>) -> Option<PathBuf> {
+    let files = candidates(program.as_ref().as_bytes(), path.map_or(DEFAULT_PATH, OsStr::as_bytes));
+    let can_run = |file: &PathBuf| file.is_file() && access(file, AccessFlags::X_OK).is_ok();
+    files.into_iter().map(|file| OsString::from_vec(file).into()).find(can_run)
 }
 
 fn candidates(program: &[u8], search: &[u8]) -> Vec<Vec<u8>> {

@@ -130,8 +130,14 @@ impl World {
         });
         match drafts.collect::<Result<_, Error>>() {
             Ok(drafts) => {
-                let admission =
-                    Box::new(Admission { session, drafts, foreground, batch, streams: Vec::new() });
+                let admission = Box::new(Admission {
+                    session,
+                    drafts,
+                    foreground,
+                    is_tool_call: false,
+                    batch,
+                    streams: Vec::new(),
+                });
                 if is_lone_command {
                     self.client_asks(number, Ask::Admit(admission))
                 } else {
