@@ -51,7 +51,8 @@ fn valid_frames() -> Vec<Vec<u8>> {
     let run = RunId { task: TaskId(41), run: 2 };
     let world = World { env: vec![("NAME".into(), "value".into())], ..World::default() };
     let tasks = vec![TaskSpec::command(["sh", "-c", "true"]); 2];
-    let submission = Submission { world, tasks, foreground: true, batch: Some(Default::default()) };
+    let submission =
+        Submission { world, tasks, foreground: true, batch: Some(Default::default()), tool_call: None };
     let ending = Ending {
         failure: Some(Reason::Exit.because("It exited 3.")),
         survivors: vec![9],

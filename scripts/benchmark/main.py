@@ -22,14 +22,7 @@ def against(work: str, ours: list[float], name: str, theirs: list[float]) -> Row
 
 
 def start(rig: Rig) -> Iterator[Row]:
-    command = [str(rig.build / "examples/round_trips")]
-    with subprocess.Popen(command, env=rig.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as client:
-
-        def held() -> float:
-            assert client.stdin and client.stdout
-            client.stdin.write(b"\n")
-            return float(client.stdout.read(100))
-
+    with rig.rust_client() as held:
         subvisor, tsp, true = rig.subvisor, rig.tsp, rig.program("/bin/true")
         cli, rust, peer, floor = interleaved(
             500,
@@ -41,6 +34,23 @@ def start(rig: Rig) -> Iterator[Row]:
     yield against("`/bin/true`, command line", cli, "`tsp -f`", peer)
     yield against("`/bin/true`, Rust client", rust, "`tsp -f`", peer)
     yield against("`/bin/true`, Rust client", rust, "a bare spawn", floor)
+
+
+def parent(rig: Rig) -> Iterator[Row]:
+    def hook() -> float:
+        began = time.perf_counter()
+        ran = subprocess.run(
+            [rig.subvisor.path, "hook"], input=b'{"hook_event_name": "Stop"}', env=rig.env, check=True, capture_output=True
+        )
+        assert not ran.stdout + ran.stderr
+        return time.perf_counter() - began
+
+    with rig.rust_client("echo") as held, rig.mcp_server() as call:
+        tool, rust, hooks = interleaved(500, lambda: call("agent", prompt="go", subagent_type="echo"), held, hook)
+        assert rig.subvisor.json("session", "list")[-1]["turn"] == 501
+    more = (statistics.median(tool) - statistics.median(rust)) * 1000
+    yield "an agent that echoes, MCP `agent`", milliseconds(tool), f"Rust client: {milliseconds(rust)}", f"{more:+.2f} ms"
+    yield "`hook` with nothing owed", milliseconds(hooks), "", ""
 
 
 def tsp_job(rig: Rig, *command: str) -> tuple[str, int]:
@@ -206,7 +216,18 @@ def recovery(rig: Rig) -> Iterator[Row]:
     yield "`kill -9` of the supervisor, until 500 workers are back", milliseconds([crash() for _ in range(5)]), "", ""
 
 
-MEASUREMENTS: list[Callable[[Rig], Iterator[Row]]] = [start, kill, stop, batch, listing, rest, flood, events, recovery]
+MEASUREMENTS: list[Callable[[Rig], Iterator[Row]]] = [
+    start,
+    parent,
+    kill,
+    stop,
+    batch,
+    listing,
+    rest,
+    flood,
+    events,
+    recovery,
+]
 
 
 def main() -> None:

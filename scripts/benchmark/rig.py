@@ -1,5 +1,6 @@
 """Running and timing subvisor and its peer, each with a scratch folder of its own."""
 
+import itertools
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+CONFIG = {"background_task": {"maxRunning": 2000}, "agents": {"echo": {"runner": "text", "command": ["/bin/cat"]}}}
 
 
 @dataclass
@@ -61,6 +63,41 @@ class Rig:
         """The record of a task that is started in the background."""
         return self.subvisor.json("run", "--background", *args)
 
+    @contextmanager
+    def conversation(self, *command: str) -> Iterator[Callable[[str], str]]:
+        """Gives a function that sends the program a line and reads one."""
+        with subprocess.Popen(command, env=self.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as program:
+
+            def ask(line: str) -> str:
+                assert program.stdin and program.stdout
+                print(line, file=program.stdin, flush=True)
+                return program.stdout.readline()
+
+            yield ask
+
+    @contextmanager
+    def rust_client(self, *role: str) -> Iterator[Callable[[], float]]:
+        with self.conversation(str(self.build / "examples/round_trips"), *role) as ask:
+            yield lambda: float(ask(""))
+
+    @contextmanager
+    def mcp_server(self) -> Iterator[Callable[..., float]]:
+        """Gives a function that times a call of a tool with these arguments."""
+        numbers = itertools.count()
+        with self.conversation(self.subvisor.path, "mcp") as ask:
+
+            def request(method: str, params: dict[str, Any]) -> float:
+                line = json.dumps({"jsonrpc": "2.0", "id": next(numbers), "method": method, "params": params})
+                began = time.perf_counter()
+                reply = ask(line)
+                elapsed = time.perf_counter() - began
+                assert not json.loads(reply)["result"].get("isError"), reply
+                return elapsed
+
+            client = {"name": "bench", "version": "1"}
+            request("initialize", {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client})
+            yield lambda tool, **arguments: request("tools/call", {"name": tool, "arguments": arguments})
+
     def supervisor(self) -> int:
         return int(self.subvisor.json("status")["pid"])
 
@@ -81,7 +118,7 @@ def scratch_rig(build: Path) -> Iterator[Rig]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "home").mkdir()
-        (folder / "home/config.jsonc").write_text('{"background_task": {"maxRunning": 2000}}')
+        (folder / "home/config.jsonc").write_text(json.dumps(CONFIG))
         env = {"PATH": "/usr/bin:/bin", "TMPDIR": name, "SUBVISOR_HOME": f"{name}/home", "TS_SOCKET": f"{name}/tsp"}
         rig = Rig(folder, build, env)
         try:

@@ -1,7 +1,7 @@
 //! The Rust client.
 
 use subvisor_protocol::messages::Filter;
-use subvisor_protocol::{Client, Code, Home, Reason, Status, TaskSpec};
+use subvisor_protocol::{Client, Code, Home, Reason, Scope, Session, Status, TaskSpec};
 
 use crate::harness::{BINARY, Rig, procs};
 
@@ -64,4 +64,33 @@ async fn refusals_are_typed() {
     ] {
         assert_eq!(client.start(spec).await.unwrap_err().code, code);
     }
+}
+
+#[tokio::test]
+async fn a_turn_gives_each_result_once_and_dropping_it_cancels_the_rest() {
+    let rig = Rig::new();
+    let client = client(&rig);
+    let mut session = Session::open(&client).await.unwrap();
+    let turn = session.turn();
+    let quick = turn.start(TaskSpec::command(["true"])).await.unwrap();
+    let slow = turn.start(TaskSpec::command(["sleep", "300"])).await.unwrap();
+    let lasting = TaskSpec { scope: Some(Scope::Session), ..TaskSpec::command(["sleep", "300"]) };
+    let lasting = turn.start(lasting).await.unwrap();
+    client.wait(quick).await.unwrap();
+    assert_eq!(Vec::from_iter(turn.ready().await.unwrap().iter().map(|task| task.record.id)), [quick.task]);
+    assert_eq!(turn.ready().await.unwrap(), []);
+    drop(turn);
+
+    let turn = session.turn();
+    let next = turn.start(TaskSpec::command(["sleep", "0.1"])).await.unwrap();
+    let joined = turn.join(None).await.unwrap();
+    assert_eq!(
+        Vec::from_iter(joined.iter().map(|task| (task.record.id, task.record.status))),
+        [(next.task, Status::Completed)]
+    );
+    assert_eq!(turn.end().await.unwrap().turn, 2);
+    assert_eq!(client.wait(slow).await.unwrap().record.reason, Some(Reason::TurnEnded));
+    assert_eq!(client.show(lasting).await.unwrap().task.record.status, Status::Running);
+    drop(session);
+    assert_eq!(client.wait(lasting).await.unwrap().record.reason, Some(Reason::TurnEnded));
 }
