@@ -41,7 +41,8 @@ const fn bytes(bytes: usize) -> Room {
 
 const HOUR: Duration = seconds(3600);
 const KNOWN: [Host; 4] = [
-    Host { name: "claude", limit: Limit::ByDefault(HOUR), room: bytes(40_000) },
+    // After 120 s it lets the model go on, and hands it the reply later as the user's words.
+    Host { name: "claude", limit: Limit::Always(seconds(120)), room: bytes(40_000) },
     // Its code mode hands the model "Script running" after 30 s.
     Host { name: "codex", limit: Limit::Always(seconds(30)), room: bytes(10_000) },
     Host { name: "gemini", limit: Limit::ByDefault(seconds(600)), room: bytes(36_000) },
