@@ -5,6 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::limits::Key;
 use crate::units::{Timestamp, show_duration};
 use crate::{Reason, RunId, Status, Step};
 
@@ -20,13 +21,58 @@ pub struct Event {
 #[serde(rename_all = "snake_case", rename_all_fields = "camelCase")]
 pub enum EventKind {
     Queued {},
-    Started { pid: i32, attempt: u32 },
-    Warning { message: String },
-    Retrying { role: Option<String>, delay_ms: u64, message: String },
+    Started {
+        pid: i32,
+        attempt: u32,
+    },
+    Warning {
+        message: String,
+    },
+    Retrying {
+        role: Option<String>,
+        delay_ms: u64,
+        message: String,
+    },
     Recovered {},
-    Stopping { reason: Reason, message: String },
-    StopStep { step: Step },
-    Ended { status: Status, reason: Option<Reason> },
+    Stopping {
+        reason: Reason,
+        message: String,
+    },
+    StopStep {
+        step: Step,
+    },
+    Ended {
+        status: Status,
+        reason: Option<Reason>,
+    },
+    LimitSet {
+        key: Key,
+        value: String,
+    },
+    Text {
+        text: String,
+    },
+    ToolCall {
+        name: String,
+        input: Option<String>,
+    },
+    ToolResult {
+        output: String,
+    },
+    /// Events of the transcript that came too fast, or were too many, to be kept.
+    Skipped {
+        count: u64,
+    },
+}
+
+impl EventKind {
+    /// Whether it is something that the agent said or did, and not something that happened to it.
+    pub fn is_transcript(&self) -> bool {
+        matches!(
+            self,
+            Self::Text { .. } | Self::ToolCall { .. } | Self::ToolResult { .. } | Self::Skipped { .. }
+        )
+    }
 }
 
 impl Event {
@@ -63,6 +109,11 @@ impl fmt::Display for EventKind {
             Self::StopStep { step: Step::Kill } => write!(f, "sent SIGKILL to the tree"),
             Self::Ended { status, reason: None } => write!(f, "{status}"),
             Self::Ended { status, reason: Some(reason) } => write!(f, "{status} ({reason})"),
+            Self::LimitSet { key, value } => write!(f, "{key} set to {value}"),
+            Self::Text { text } => f.write_str(text.trim()),
+            Self::ToolCall { name, input } => write!(f, "→ {name} {}", input.as_deref().unwrap_or_default()),
+            Self::ToolResult { output } => write!(f, "← {}", output.trim()),
+            Self::Skipped { count } => write!(f, "({count} events of the transcript were left out)"),
         }
     }
 }

@@ -124,6 +124,8 @@ pub enum Order {
         grace: Option<Duration>,
     },
     Message(CallId, String),
+    /// The job's limits are these now.
+    Limits(Limits),
     /// The ending is stored. Wait for another job.
     Release,
     /// Kill whatever is left and exit.

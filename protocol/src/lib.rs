@@ -31,7 +31,7 @@ pub mod units;
 pub mod wire;
 
 pub use bytes::Bytes;
-pub use client::{Client, Delivery, Session, Turn, Watch};
+pub use client::{Client, Delivery, Session, Survey, Turn, Update, Watch};
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind};
 pub use home::Home;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
-use crate::limits::Limits;
+use crate::limits::{Key, Limits};
 use crate::os::ProcessId;
 use crate::units::{Timestamp, Usd};
 use crate::{Bytes, CallId, Error, Event, Record, RunId, SessionName, Status, Task, TaskId, TaskSpec, World};
@@ -44,6 +44,12 @@ pub enum Request {
         after: u64,
         follow: bool,
     },
+    /// Waits until tasks have changed since `after`. With none, it gives the live and recent ones.
+    Survey {
+        after: Option<Revision>,
+    },
+    /// What the process trees of these tasks use now.
+    Sample(Vec<TaskId>),
     Inject {
         task: TaskId,
         fault: Fault,
@@ -81,6 +87,11 @@ pub enum Control {
     Send {
         task: TaskId,
         text: String,
+    },
+    /// Changes a live task's limits.
+    Set {
+        task: TaskId,
+        limits: Limits,
     },
     EndTurn,
     /// Ends the turn if it is owed nothing, or its parent has ignored `maxJoinRounds` calls to join.
@@ -230,6 +241,8 @@ pub enum Reply {
     Detail(Box<Detail>),
     Page(Page),
     Events(Vec<Event>),
+    Surveyed(Vec<Vitals>, Revision),
+    Sampled(Vec<(TaskId, Load)>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -288,6 +301,8 @@ pub struct SupervisorStatus {
 pub struct Detail {
     pub task: Task,
     pub limits: Limits,
+    pub deadline: Option<Deadline>,
+    /// Its events, but for the transcript.
     pub timeline: Vec<Event>,
     /// Parents before their children.
     pub processes: Vec<ProcessInfo>,
@@ -302,6 +317,43 @@ pub struct ProcessInfo {
     pub name: String,
     pub memory_bytes: u64,
     pub cpu_ms: u64,
+}
+
+/// The clock that will stop a task first, if nothing changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Deadline {
+    pub at: Timestamp,
+    pub key: Key,
+}
+
+/// A task's latest run, with what it is held against.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vitals {
+    pub record: Record,
+    pub limits: Limits,
+    pub deadline: Option<Deadline>,
+}
+
+/// How far a survey has got. It means something only to the supervisor that gave it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Revision {
+    pub change: u64,
+    pub event: u64,
+}
+
+/// Figures of a whole process tree.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Load {
+    pub processes: u32,
+    pub memory_bytes: u64,
+    /// Since the run began, with processes that have ended.
+    pub cpu_ms: u64,
+}
+
+impl Record {
+    pub fn set_load(&mut self, load: Load) {
+        (self.memory_bytes, self.cpu_ms) = (Some(load.memory_bytes), Some(load.cpu_ms));
+    }
 }
 
 /// A piece of a stream. Offsets count the dropped bytes too.

@@ -34,20 +34,31 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(state: Report, limits: &Limits) -> Self {
-        let gone = limits.duration(Key::SessionGoneTimeout);
-        // News must arrive well inside the clocks that it resets.
-        let clocks = Key::SILENCE_CLOCKS.into_iter().filter_map(|key| limits.duration(key)).chain(gone);
         let now = Instant::now();
-        Self {
+        let mut reporter = Self {
             state,
             urgency: Urgency::Immediate,
-            heartbeat: gone.map(|timeout| timeout / 4),
-            routine: clocks.map(|clock| clock / 20).fold(ROUTINE_INTERVAL, Duration::min),
+            heartbeat: None,
+            routine: ROUTINE_INTERVAL,
             sent_at: now,
             notes_sent: 0,
             progress_at: now,
             warnings: 0,
-        }
+        };
+        reporter.set_limits(limits);
+        reporter
+    }
+
+    pub fn set_limits(&mut self, limits: &Limits) {
+        let gone = limits.duration(Key::SessionGoneTimeout);
+        // News must arrive well inside the clocks that it resets.
+        let clocks = Key::SILENCE_CLOCKS.into_iter().filter_map(|key| limits.duration(key)).chain(gone);
+        self.heartbeat = gone.map(|timeout| timeout / 4);
+        self.routine = clocks.map(|clock| clock / 20).fold(ROUTINE_INTERVAL, Duration::min);
+    }
+
+    pub fn unsent_notes(&self) -> usize {
+        self.state.notes.len() - self.notes_sent
     }
 
     pub fn mark(&mut self, urgency: Urgency) {
@@ -88,8 +99,9 @@ impl Reporter {
     }
 
     pub fn take(&mut self) -> Report {
-        let mut report = self.state.clone();
-        report.notes.drain(..self.notes_sent);
+        let notes = std::mem::take(&mut self.state.notes);
+        let mut report = Report { notes: notes[self.notes_sent..].into(), ..self.state.clone() };
+        self.state.notes = notes;
         report.first_note = std::mem::replace(&mut self.notes_sent, self.state.notes.len());
         (self.sent_at, self.urgency) = (Instant::now(), Urgency::Heartbeat);
         report.progress_age = self.sent_at - self.progress_at;

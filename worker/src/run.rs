@@ -29,6 +29,7 @@ const FIRST_READ_BYTES: usize = 4 << 10;
 const BUSY_READ_BYTES: usize = 256 << 10;
 /// More than a pipe holds. A writer outside the tree must not keep the last reading going.
 const LAST_READ_BYTES: usize = 4 << 20;
+const MANY_NOTES: usize = 100;
 const STDOUT: usize = 0;
 
 pub enum Pipe {
@@ -53,7 +54,8 @@ pub struct Run {
     /// How the program ended, and how many processes outlived it.
     end: Option<(Change, u32)>,
     has_children: bool,
-    cpu_before: Duration,
+    /// Of this worker's children, when it last counted.
+    cpu_counted: Duration,
     pipes: [Option<File>; 2],
     relays: [Relay; 2],
     buffer: Vec<u8>,
@@ -69,7 +71,7 @@ impl Run {
     pub fn start(home: &Home, worker: ProcessId, job: Job, streams: Vec<OwnedFd>) -> Result<Self, Refusal> {
         let mut streams = streams.into_iter();
         let relays = [streams.next(), streams.next()].map(Relay::new);
-        let (cpu_before, started_at) = (Children::cpu_time(), Some(Timestamp::now()));
+        let (cpu_counted, started_at) = (Children::cpu_time(), Some(Timestamp::now()));
         let Started { pid, pipes, feed, secrets, agent, version_check } = start(home, &job, streams.next())?;
         let state = Report {
             of: Some(job.id),
@@ -90,7 +92,7 @@ impl Run {
             pid,
             end: None,
             has_children: true,
-            cpu_before,
+            cpu_counted,
             pipes: pipes.map(Some),
             relays,
             buffer: Vec::new(),
@@ -108,6 +110,12 @@ impl Run {
 
     pub fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    pub fn set_limits(&mut self, limits: Limits) {
+        self.around.reporter.set_limits(&limits);
+        self.agent.iter_mut().for_each(|agent| agent.set_limits(&limits, &mut self.around));
+        self.limits = limits;
     }
 
     pub fn interests<'a>(&'a self, interests: &mut Interests<'a, Ready>) {
@@ -200,8 +208,17 @@ impl Run {
             }
         }
         if deaths && self.has_children {
+            self.count_cpu();
             self.ladder.after_death();
         }
+    }
+
+    /// Adds what has been reaped, which no look at the tree would find.
+    fn count_cpu(&mut self) {
+        let millis = Children::cpu_time().saturating_sub(self.cpu_counted).as_millis() as u64;
+        self.cpu_counted += Duration::from_millis(millis);
+        *self.around.reporter.state.tally.cpu_ms.get_or_insert(0) += millis;
+        self.around.reporter.mark(Urgency::Routine);
     }
 
     /// Passes a message on, once however often it is sent.
@@ -348,10 +365,10 @@ impl Run {
         let (exit_code, version) =
             (self.exit_code(), self.version_check.take().and_then(VersionCheck::answer));
         self.around.output.close();
+        self.agent.iter_mut().for_each(|agent| agent.close_transcript(&mut self.around));
+        self.count_cpu();
 
-        let mut report = self.whole_report();
-        let cpu = Children::cpu_time().saturating_sub(self.cpu_before).as_millis() as u64;
-        report.tally.cpu_ms = Some(report.tally.cpu_ms.unwrap_or(0) + cpu);
+        let report = self.whole_report();
         let (end, output) = (self.end.map(|(end, _)| end), &self.around.output);
         let failure = match &self.agent {
             Some(agent) => agent.failure(end, version, &self.around),
@@ -378,7 +395,10 @@ impl Run {
             ended_at: Some(Timestamp::now()),
             untouched: false,
             // A heap that has grown is given back by leaving.
-            reusable: !self.has_children && relays.is_empty() && self.buffer.len() < BUSY_READ_BYTES,
+            reusable: !self.has_children
+                && relays.is_empty()
+                && self.buffer.len() < BUSY_READ_BYTES
+                && report.notes.len() < MANY_NOTES,
             report,
             failure,
         };

@@ -119,6 +119,9 @@ impl Worker<'_> {
                     Err(refusal) => self.end(id, outcome::unstarted(tally, Some(refusal)), Vec::new()),
                 }
             }
+            (Order::Limits(limits), Phase::Holding(job, streams)) => {
+                Phase::Holding(Box::new(Job { limits, ..*job }), streams)
+            }
             (Order::Stop { .. }, Phase::Holding(job, _)) => {
                 self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
             }
@@ -128,6 +131,7 @@ impl Worker<'_> {
                     Order::Stop { verdict, grace } => run.stop(verdict, grace),
                     Order::Dismiss => run.kill(),
                     Order::Message(call, text) => run.tell(call, &text),
+                    Order::Limits(limits) => run.set_limits(limits),
                     Order::Prepare(_) | Order::Go | Order::Release => {}
                 }
                 Phase::Running(run)

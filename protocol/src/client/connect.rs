@@ -71,6 +71,7 @@ impl Line {
         let mut call = self.envelope(request);
         while is_held(&self.client.home)? {
             if let Some(reply) = self.exchange(&mut call, false).await? {
+                self.put_back();
                 return Ok(Some(reply));
             }
         }
@@ -80,10 +81,18 @@ impl Line {
     /// For a wait with no end, which must not undo a shutdown: once its client has had a supervisor,
     /// it waits for somebody else to start the next.
     pub async fn call_as_onlooker(&mut self, request: Request) -> Result<Reply> {
+        let is_first_contact = self.client.idle.lock().is_ok_and(|idle| idle.is_empty());
+        if is_first_contact && let Some(reply) = self.try_call(request.clone()).await? {
+            return Ok(reply);
+        }
+        self.call_when_running(request).await
+    }
+
+    /// As [`Self::call`], but it waits for somebody else to start a supervisor.
+    pub async fn call_when_running(&mut self, request: Request) -> Result<Reply> {
         let mut call = self.envelope(request);
-        let mut is_first_contact = self.client.idle.lock().is_ok_and(|idle| idle.is_empty());
         loop {
-            if let Some(reply) = self.exchange(&mut call, std::mem::take(&mut is_first_contact)).await? {
+            if let Some(reply) = self.exchange(&mut call, false).await? {
                 return Ok(reply);
             }
             tokio::time::sleep(ONLOOKER_PAUSE).await;

@@ -4,6 +4,7 @@ mod connect;
 mod delivery;
 mod hosting;
 mod session;
+mod survey;
 
 mod watch;
 
@@ -14,8 +15,10 @@ use std::time::Duration;
 
 pub use delivery::Delivery;
 pub use session::{Session, Turn};
+pub use survey::{Survey, Update};
 pub use watch::Watch;
 
+use crate::limits::Limits;
 use crate::messages::*;
 use crate::wire::Wire;
 use crate::{Event, Home, Record, Result, RunId, SessionName, Task, TaskId, TaskSpec, World};
@@ -148,6 +151,22 @@ impl Client {
     /// Gives a running agent a message.
     pub async fn send(&self, task: TaskId, text: String) -> Result<()> {
         self.control(Control::Send { task, text }).await.map(drop)
+    }
+
+    /// Changes these limits of a live task. Only the operator may.
+    pub async fn set(&self, task: TaskId, limits: Limits) -> Result<()> {
+        self.control(Control::Set { task, limits }).await.map(drop)
+    }
+
+    /// Follows all tasks that this client sees.
+    pub fn survey(&self) -> Survey {
+        Survey::new(self.line())
+    }
+
+    /// What the process trees of those of these tasks that have one use now.
+    pub async fn sample(&self, tasks: Vec<TaskId>) -> Result<Vec<(TaskId, Load)>> {
+        let reply = self.line().call_if_running(Request::Sample(tasks)).await?;
+        reply.map_or(Ok(Vec::new()), |reply| unpack!(reply, Reply::Sampled(loads) => loads))
     }
 
     /// The id that `name` is, or is the only beginning of.

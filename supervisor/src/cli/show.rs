@@ -54,7 +54,7 @@ impl Args {
     }
 }
 
-fn render(Detail { task, timeline, processes, limits }: &Detail) -> String {
+fn render(Detail { task, timeline, processes, limits, .. }: &Detail) -> String {
     let record = &task.record;
     let reason = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
     let mut page = format!(

@@ -322,7 +322,9 @@ impl Core {
             .into_iter()
             .for_each(|batch| batch.unfinished += 1);
         plan.owner.into_iter().for_each(|owner| self.watch_process(owner));
-        self.tasks.insert(record.id, task);
+        let id = record.id;
+        self.tasks.insert(id, task);
+        self.revise(id);
     }
 
     pub(super) fn release_spool(&mut self, place @ Spooled { file, .. }: Spooled) {

@@ -44,7 +44,8 @@ impl Core {
             (None, _) => Order::Go,
         };
         let messages = task.messages.iter().map(|(call, _, text)| Order::Message(*call, text.clone()));
-        let orders = [order].into_iter().chain(messages);
+        let limits = task.entry.plan.is_adjusted.then(|| Order::Limits(task.entry.plan.limits.clone()));
+        let orders = limits.into_iter().chain([order]).chain(messages);
         self.effects.extend(orders.map(|order| Effect::Order(attempt.worker, order, Vec::new())));
     }
 
@@ -115,7 +116,7 @@ impl Core {
         for note in report.notes.into_iter().skip(attempt.notes_seen.saturating_sub(report.first_note)) {
             attempt.notes_seen += 1;
             attempt.killing |= note.1 == EventKind::StopStep { step: Step::Kill };
-            urgent = true;
+            urgent |= !note.1.is_transcript();
             events.push(note);
         }
 

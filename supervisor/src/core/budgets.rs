@@ -1,7 +1,7 @@
 //! Spending that rolls up: to every ancestor of a task, and to the batches that they belong to.
 
 use serde::{Deserialize, Serialize};
-use subvisor_protocol::job::Tally;
+use subvisor_protocol::job::{Tally, Verdict};
 use subvisor_protocol::units::Usd;
 use subvisor_protocol::{CallId, Reason, TaskId, Usage};
 
@@ -21,6 +21,13 @@ pub struct Batch {
 }
 
 impl Entry {
+    pub(super) fn overspent(&self) -> Option<Verdict> {
+        self.plan
+            .limits
+            .overspent(self.record.usage.plus(self.plan.spent_below))
+            .filter(|_| !self.has_concluded())
+    }
+
     /// A budget has nothing left to stop then, only an answer to lose.
     fn has_concluded(&self) -> bool {
         matches!(self.state, State::Closing { .. }) || self.attempt().is_some_and(|attempt| attempt.concluded)
@@ -57,10 +64,7 @@ impl Core {
             if height > 0 {
                 entry.plan.spent_below = entry.plan.spent_below.plus(spent);
             }
-            if !entry.has_concluded() {
-                let verdict = entry.plan.limits.overspent(entry.record.usage.plus(entry.plan.spent_below));
-                overspent.extend(verdict.map(|verdict| (id, verdict)));
-            }
+            overspent.extend(entry.overspent().map(|verdict| (id, verdict)));
             batches.extend(entry.batch());
             self.journal.task_later(id);
         }

@@ -84,7 +84,7 @@ impl Core {
             Ask::Control(Control::Stop { targets: Some(ids), .. }, _) => {
                 ids.iter().map(|&id| id.into()).collect()
             }
-            Ask::Control(Control::Send { task, .. }, _) => vec![(*task).into()],
+            Ask::Control(Control::Send { task, .. } | Control::Set { task, .. }, _) => vec![(*task).into()],
             Ask::Control(..) | Ask::Output(..) => return None,
         };
         // All of them: one that is in memory now may have left by the time the rows are here.
@@ -178,6 +178,11 @@ impl Core {
             Control::Send { task, text } => {
                 self.locate_all(caller, vec![task.into()], rows)?;
                 self.send(caller, task, text, rows)?;
+            }
+            Control::Set { task, limits } => {
+                self.locate_all(caller, vec![task.into()], rows)?;
+                self.set_limits(caller, task, &limits)?;
+                self.reply_once_stored(conn, Reply::Done);
             }
             Control::EndTurn => self.end_turn(caller).map(|reply| self.reply_once_stored(conn, reply))?,
             Control::FinishTurn { timeout } => {

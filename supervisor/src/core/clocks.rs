@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use subvisor_protocol::limits::Key;
+use subvisor_protocol::messages::Deadline;
 use subvisor_protocol::units::show_duration;
 use subvisor_protocol::{Reason, TaskId};
 use subvisor_worker::remains::KILL_PATIENCE;
@@ -148,8 +149,19 @@ impl Core {
         clocks
     }
 
+    /// The first of the clocks that an operator may want to extend.
+    pub(super) fn deadline_of(&self, entry: &Entry) -> Option<Deadline> {
+        let first = self
+            .clocks(entry)
+            .into_iter()
+            .filter(|clock| clock.kind.key() != Key::SessionGoneTimeout)
+            .min()?;
+        Some(Deadline { at: self.now.wall + first.until.since(self.now.tick), key: first.kind.key() })
+    }
+
     /// To be called after each change to a task.
     pub(super) fn rearm(&mut self, id: TaskId) {
+        self.revise(id);
         let Some(clocks) = self.tasks.get(&id).map(|task| self.clocks(&task.entry)) else { return };
         self.timers.set(Timer::Task(id), clocks.iter().map(|clock| clock.until).min());
         let whole_time = clocks.iter().filter(|clock| matches!(clock.kind, Kind::Timeout | Kind::Sync));

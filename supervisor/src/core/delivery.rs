@@ -83,6 +83,7 @@ impl Core {
         if let Some(debt) = self.ledger.remove(run) {
             self.ledger.insert(run, Debt { is_due: true, ..debt });
         }
+        self.revise(run.task);
         // Watchers first: one that waits for this very task has the better claim.
         self.tell_watchers(run.task);
         self.serve_joins(&session);

@@ -2,6 +2,7 @@
 //! [`Effect`]s and its next deadline. With no I/O and no clock of its own, a test can play an hour
 //! of timeouts or a million crashes in seconds.
 
+mod adjusting;
 mod admission;
 mod attempts;
 mod budgets;
@@ -75,6 +76,8 @@ pub struct Core {
     joins: BTreeSet<(SessionName, ConnId)>,
     /// Processes whose exit the driver will report.
     watched: BTreeSet<ProcessId>,
+    /// Goes up with each change to a task, for those who survey them.
+    revision: u64,
     journal: Journal,
     timers: Timers,
     lifecycle: Lifecycle,

@@ -38,6 +38,7 @@ impl Core {
             conns: Default::default(),
             joins: Default::default(),
             watched: Default::default(),
+            revision: 0,
             journal: Default::default(),
             timers: Default::default(),
             lifecycle: Lifecycle { pid, leaves_when_idle, ..Lifecycle::default() },

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use subvisor_protocol::job::{Ending, Job, Order, Source, WorkerId};
+use subvisor_protocol::limits::Key;
 use subvisor_protocol::os::{ProcessId, Tag};
 use subvisor_protocol::{Reason, TaskId, TaskResult};
 
@@ -106,6 +107,7 @@ impl Core {
             concluded: false,
             killing: false,
             notes_seen: 0,
+            cost_cap: entry.plan.limits.get(Key::MaxCostUsd),
             contact: Contact::Uncleared,
             messages_waiting: 0,
         }));

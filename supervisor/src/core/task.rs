@@ -33,6 +33,8 @@ pub struct Plan {
     pub needs_streams: bool,
     pub spool: Option<Spooled>,
     pub limits: Limits,
+    /// They were changed with `set`, which its worker may not have heard.
+    pub is_adjusted: bool,
     /// An agent's role and its fallbacks, and which of them has its turn. Empty for a command.
     pub candidates: Vec<Candidate>,
     pub candidate: usize,
@@ -57,6 +59,8 @@ pub struct Candidate {
     pub runner: Runner,
     pub role: Option<String>,
     pub model: Option<String>,
+    #[serde(default)]
+    pub is_priced: bool,
 }
 
 /// What `continue` needs of an agent's first run.
@@ -103,6 +107,9 @@ pub struct Attempt {
     /// The worker has reached the ladder's last rung.
     pub killing: bool,
     pub notes_seen: usize,
+    /// `maxCostUsd` as it was when the attempt began.
+    #[serde(default)]
+    pub cost_cap: Option<u64>,
     /// The output of the attempt before, for a run that is cut short before it has any more.
     pub earlier: TaskResult,
     #[serde(skip)]
@@ -158,6 +165,8 @@ pub struct Live {
     pub messages: Vec<(CallId, ConnId, String)>,
     /// Kept apart from the entry's record, which others see, until it is stored.
     pub end: Option<Box<End>>,
+    /// The core's revision at its latest change.
+    pub revision: u64,
 }
 
 pub struct End {
@@ -167,7 +176,15 @@ pub struct End {
 
 impl Live {
     pub fn new(entry: Entry) -> Self {
-        Self { entry, slot: None, streams: Vec::new(), watchers: Vec::new(), messages: Vec::new(), end: None }
+        Self {
+            entry,
+            slot: None,
+            streams: Vec::new(),
+            watchers: Vec::new(),
+            messages: Vec::new(),
+            end: None,
+            revision: 0,
+        }
     }
 
     /// What the store is to hold.

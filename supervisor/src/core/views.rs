@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use subvisor_protocol::job::WorkerId;
 use subvisor_protocol::limits::{Key, Limits};
-use subvisor_protocol::messages::{SupervisorStatus, Target};
+use subvisor_protocol::messages::{Deadline, SupervisorStatus, Target, Vitals};
 use subvisor_protocol::os::{ProcessId, Tag};
 use subvisor_protocol::{Code, Error, Permissions, Record, SessionName, Status, TaskId};
 
@@ -28,6 +28,7 @@ pub struct Glance {
     pub row: Row,
     pub worker: Option<WorkerId>,
     pub program: Option<ProcessId>,
+    pub deadline: Option<Deadline>,
 }
 
 impl Core {
@@ -81,6 +82,7 @@ impl Core {
             row,
             worker: attempt.map(|held| held.worker),
             program: attempt.and_then(|held| held.program),
+            deadline: self.deadline_of(&task.entry),
         })
     }
 
@@ -92,6 +94,36 @@ impl Core {
     ) -> impl Iterator<Item = &'a Record> {
         let later = self.tasks.range(after.map_or(TaskId(0), TaskId::next)..);
         later.map(|(_, task)| task.visible_record()).filter(|record| caller.sees(&record.session))
+    }
+
+    pub(super) fn revise(&mut self, id: TaskId) {
+        self.revision += 1;
+        self.tasks.entry(id).and_modify(|task| task.revision = self.revision);
+    }
+
+    pub fn revision(&self) -> u64 {
+        self.revision
+    }
+
+    /// The first `most` tasks in memory to have changed after a revision, and the revision that they reach.
+    pub fn changes(&self, caller: &Caller, after: u64, most: usize) -> (Vec<Vitals>, u64) {
+        let is_news = |task: &&Live| task.revision > after && caller.sees(&task.entry.record.session);
+        let mut changed: Vec<_> = self.tasks.values().filter(is_news).collect();
+        changed.sort_unstable_by_key(|task| task.revision);
+        let reached = changed.get(most).map_or(self.revision, |next| next.revision - 1);
+        let vitals = |task: &Live| Vitals {
+            record: task.visible_record().clone(),
+            limits: task.entry.plan.limits.clone(),
+            deadline: self.deadline_of(&task.entry),
+        };
+        (changed.into_iter().take(most).map(vitals).collect(), reached)
+    }
+
+    /// The worker of a running task that the caller sees, and the CPU time of what that has reaped.
+    pub fn tree_of(&self, caller: &Caller, id: TaskId) -> Option<(ProcessId, u64)> {
+        let entry =
+            self.tasks.get(&id).map(|task| &task.entry).filter(|entry| caller.sees(&entry.record.session))?;
+        Some((entry.attempt()?.worker.process, entry.record.cpu_ms.unwrap_or(0)))
     }
 
     /// For a run that is neither in memory nor in the store.

@@ -30,6 +30,8 @@ pub struct Handle {
     pub store: StoreHandle,
     /// The number of the latest stored event.
     pub events: watch::Receiver<u64>,
+    /// The core's revision.
+    pub changes: watch::Receiver<u64>,
     pub(super) post: mpsc::UnboundedSender<Message>,
 }
 

@@ -45,6 +45,7 @@ pub struct Driver {
     nursery: Arc<Nursery>,
     undertaker: Undertaker,
     latest_event: Arc<watch::Sender<u64>>,
+    revision: watch::Sender<u64>,
 }
 
 impl Driver {
@@ -60,10 +61,12 @@ impl Driver {
 
         let (post, inbox) = mpsc::unbounded_channel();
         let (latest_event, events) = watch::channel(0);
+        let (revision, changes) = watch::channel(0);
         let handle = Handle {
             home: home.clone().into(),
             store: StoreHandle::spawn(store).map_err(no_thread)?,
             events,
+            changes,
             post,
         };
         let driver = Self {
@@ -76,6 +79,7 @@ impl Driver {
             nursery: Nursery::new(home).into(),
             undertaker: Undertaker::spawn(handle.clone()).map_err(no_thread)?,
             latest_event: latest_event.into(),
+            revision,
             handle: handle.clone(),
         };
         Ok((driver, handle))
@@ -87,6 +91,7 @@ impl Driver {
             if self.carry_out_effects().await {
                 break Departure::Exit;
             }
+            publish(&self.revision, self.core.revision());
             match self.clock.plan_sleep(self.core.deadline(), self.core.has_tasks()) {
                 None => drop(self.inbox.recv_many(&mut messages, ROUND).await),
                 Some(Duration::ZERO) => {
@@ -226,9 +231,7 @@ impl Driver {
             crash_point!("after-storing-delivery" if !changes.delivered.is_empty());
             crash_point!("after-storing-session" if !changes.sessions.is_empty());
             match &outcome {
-                Ok(latest) => {
-                    _ = latest_event.send_if_modified(|known| std::mem::replace(known, *latest) != *latest)
-                }
+                Ok(latest) => publish(&latest_event, *latest),
                 Err(error) => tracing::error!("{error}"),
             }
             for (_, run, kind) in &changes.events {
@@ -237,6 +240,10 @@ impl Driver {
             Input::Committed(outcome.map(drop))
         });
     }
+}
+
+fn publish(channel: &watch::Sender<u64>, number: u64) {
+    channel.send_if_modified(|known| std::mem::replace(known, number) != number);
 }
 
 fn now(clock: &mut Clock) -> Now {

@@ -88,7 +88,12 @@ impl Planner<'_> {
             .into(),
         };
         let candidate = |(cast, program): (&Cast, &Program)| {
-            Some(Candidate { runner: program.runner?, role: cast.name.clone(), model: program.model.clone() })
+            Some(Candidate {
+                runner: program.runner?,
+                role: cast.name.clone(),
+                model: program.model.clone(),
+                is_priced: program.price.is_some(),
+            })
         };
         let origin = is_agent.then(|| Origin {
             role: earlier.map_or(first.name.clone(), |earlier| earlier.plan.origin.as_ref()?.role.clone()),

@@ -11,7 +11,7 @@ use subvisor_worker::crash_point;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Peer, faults, reads, submit};
+use super::{Peer, faults, processes, reads, submit, survey};
 use crate::core::{Answer, Ask, Caller, ConnId, Input};
 use crate::driver::{Departure, Handle};
 use crate::life;
@@ -103,6 +103,8 @@ impl Conversation {
             Request::Events { task, after, follow } => {
                 reads::events(handle, caller, task, after, follow).await
             }
+            Request::Survey { after } => survey::survey(handle, caller, after).await,
+            Request::Sample(tasks) => processes::sample(handle, caller, tasks).await,
             Request::Inject { task, fault } => faults::inject(handle, &caller, task, fault).await,
             Request::Submit(_) | Request::Restart(_) => unreachable!("these outlast their connection"),
         }

@@ -5,6 +5,7 @@ mod faults;
 mod processes;
 mod reads;
 mod submit;
+mod survey;
 
 use std::sync::Arc;
 use std::time::Duration;

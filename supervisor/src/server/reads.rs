@@ -16,6 +16,8 @@ use crate::driver::Handle;
 use crate::store::Listing;
 
 const RECORDS_IN_A_PAGE: usize = 2000;
+/// A fork bomb must not make the reply one too.
+const PROCESSES_SHOWN: usize = 2000;
 const MAX_PAGE_BYTES: u64 = 1 << 20;
 /// A page always holds a whole character, or paging could not get past it.
 const MIN_PAGE_BYTES: u64 = 4;
@@ -33,6 +35,7 @@ pub async fn find(handle: &Handle, caller: &Caller, target: Target) -> Result<Gl
             row,
             worker: None,
             program: None,
+            deadline: None,
         }),
     };
     match (glance, target.run) {
@@ -67,13 +70,15 @@ pub async fn resolve(handle: &Handle, caller: Caller, name: String) -> Result<Re
     }
 }
 
-pub async fn list(handle: &Handle, caller: Caller, filter: Filter, after: Option<TaskId>) -> Result<Reply> {
+/// A task that ended before this is history.
+pub async fn recent_since(handle: &Handle) -> Option<Timestamp> {
     // A wrong file refuses new tasks, but must not hide the running ones.
-    let limits = handle.config().await.unwrap_or_default().settings.limits.clone();
-    let ended_since = limits
-        .duration(Key::TaskCleanupDelay)
-        .filter(|_| !filter.history)
-        .map(|delay| Timestamp::now() - delay);
+    let config = handle.config().await.unwrap_or_default();
+    config.settings.limits.duration(Key::TaskCleanupDelay).map(|delay| Timestamp::now() - delay)
+}
+
+pub async fn list(handle: &Handle, caller: Caller, filter: Filter, after: Option<TaskId>) -> Result<Reply> {
+    let ended_since = if filter.history { None } else { recent_since(handle).await };
     let Filter { statuses, .. } = filter;
     let listing = Listing {
         session: caller.session.clone(),
@@ -100,20 +105,21 @@ pub async fn list(handle: &Handle, caller: Caller, filter: Filter, after: Option
 }
 
 pub async fn show(handle: &Handle, caller: &Caller, target: Target) -> Result<Reply> {
-    let Glance { mut row, worker, .. } = find(handle, caller, target).await?;
+    let Glance { mut row, worker, deadline, .. } = find(handle, caller, target).await?;
     let run = row.entry.record.run_id();
     // The record is worth having even where the store cannot be read.
     let timeline = handle.store.read(move |store| store.timeline(run)).await.unwrap_or_default();
-    let processes = match worker {
-        Some(worker) => blocking(move || Ok(processes::below(worker.process))).await?,
+    let mut processes = match worker {
+        Some(worker) => blocking(move || Ok(processes::below([worker.process]).concat())).await?,
         None => Vec::new(),
     };
-    if !processes.is_empty() {
-        row.entry.record.memory_bytes = Some(processes.iter().map(|process| process.memory_bytes).sum());
-        row.entry.record.cpu_ms = Some(processes.iter().map(|process| process.cpu_ms).sum());
-    }
+    let record = &mut row.entry.record;
+    processes::load(&processes, record.cpu_ms.unwrap_or(0))
+        .into_iter()
+        .for_each(|load| record.set_load(load));
+    processes.truncate(PROCESSES_SHOWN);
     let limits = row.entry.plan.limits.clone();
-    Ok(Reply::Detail(Detail { task: row.into(), limits, timeline, processes }.into()))
+    Ok(Reply::Detail(Detail { task: row.into(), limits, deadline, timeline, processes }.into()))
 }
 
 pub async fn output(handle: &Handle, caller: Caller, query: OutputQuery) -> Result<Reply> {

@@ -13,7 +13,7 @@ use super::{Store, explain, strays};
 use crate::core::Stored;
 
 /// Each takes the schema from its position in this list to the next version.
-const MIGRATIONS: &[&str] = &[include_str!("schema.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("schema.sql"), include_str!("schema_2.sql")];
 /// Marks the file as subvisor's: "subv".
 const APPLICATION_ID: i32 = 0x7375_6276;
 /// A larger file would hold up a recovery. Its damage is found when it is met.

@@ -96,30 +96,52 @@ impl Store {
         session: Option<&SessionName>,
         after: u64,
     ) -> Result<(Vec<Event>, u64)> {
-        let read = |row: &rusqlite::Row| {
-            let (seq, at, Run(run), Json(kind)): (i64, i64, _, _) = row.try_into()?;
-            Ok(Event { seq: seq as u64, at: Timestamp(at as u64), run, kind })
-        };
         let after = after.min(i64::MAX as u64) as i64;
         let events = self.attempt(|store| match task.map(Run::span) {
             Some((first, last)) => {
                 let sql = "SELECT * FROM events INDEXED BY events_by_run WHERE run BETWEEN ? AND ? AND seq > ? ORDER BY seq LIMIT ?";
-                store.select(sql, (first, last, after, EVENTS_IN_A_PAGE), read)
+                store.select(sql, (first, last, after, EVENTS_IN_A_PAGE), event)
             }
             None => {
                 let sql = "SELECT * FROM events WHERE seq > ?1
                            AND (?2 IS NULL OR ?2 = (SELECT session FROM runs WHERE run = events.run)) ORDER BY seq LIMIT ?3";
-                store.select(sql, (after, session.map(SessionName::as_str), EVENTS_IN_A_PAGE), read)
+                store.select(sql, (after, session.map(SessionName::as_str), EVENTS_IN_A_PAGE), event)
             }
         })?;
         Ok((events, self.next_event - 1))
     }
 
     pub fn timeline(&mut self, run: RunId) -> Result<Vec<Event>> {
-        let first = self.attempt(|store| {
-            store.scalar::<i64>("SELECT min(seq) - 1 FROM events WHERE run = ?", [Run(run)])
-        })?;
-        let (events, _) = self.events(Some(run.task), None, first.unwrap_or(0) as u64)?;
-        Ok(events.into_iter().filter(|event| event.run == run).collect())
+        let sql = "SELECT * FROM events WHERE run = ? AND NOT is_transcript ORDER BY seq LIMIT ?";
+        self.attempt(|store| store.select(sql, (Run(run), EVENTS_IN_A_PAGE), event))
     }
+
+    /// The latest of the tasks that ended after an event, or else a time, and the number of the last event.
+    pub fn lately_ended(
+        &mut self,
+        after_event: Option<u64>,
+        since: Option<Timestamp>,
+        session: Option<&SessionName>,
+        most: usize,
+    ) -> Result<(Vec<Entry>, u64)> {
+        let (condition, from) = match after_event {
+            Some(seq) => (
+                "NOT INDEXED WHERE run IN (SELECT run FROM events NOT INDEXED WHERE seq > ?1 AND NOT is_transcript) AND ended_at > 0",
+                seq,
+            ),
+            None => ("INDEXED BY runs_by_end WHERE ended_at >= ?1", since.unwrap_or_default().0),
+        };
+        let sql = format!(
+            "SELECT {ENTRY} FROM runs {condition} AND latest AND session = coalesce(?2, session) ORDER BY ended_at DESC LIMIT ?3"
+        );
+        let params = (from.min(i64::MAX as u64) as i64, session.map(SessionName::as_str), most as i64);
+        let entries =
+            self.attempt(|store| store.select(&sql, params, |row| columns::row(row).map(|row| row.entry)))?;
+        Ok((entries, self.next_event - 1))
+    }
+}
+
+fn event(row: &rusqlite::Row) -> rusqlite::Result<Event> {
+    let (seq, at, Run(run), Json(kind)): (i64, i64, _, _) = row.try_into()?;
+    Ok(Event { seq: seq as u64, at: Timestamp(at as u64), run, kind })
 }

@@ -36,8 +36,8 @@ impl Store {
         changes.rows.iter().try_for_each(|row| self.put(row))?;
         for (at, run, kind) in &changes.events {
             self.execute(
-                "INSERT INTO events VALUES (?, ?, ?, ?)",
-                (self.next_event as i64, at.0 as i64, Run(*run), Json(kind)),
+                "INSERT INTO events VALUES (?, ?, ?, ?, ?)",
+                (self.next_event as i64, at.0 as i64, Run(*run), Json(kind), kind.is_transcript()),
             )?;
             self.next_event += 1;
         }

@@ -30,15 +30,23 @@ pub struct Calls {
 
 impl Calls {
     pub fn new(limits: &Limits) -> Self {
-        let threshold =
-            limits.get(Key::BreakerThreshold).filter(|_| limits.get(Key::BreakerEnabled) != Some(0));
         Self {
             by_id: HashMap::new(),
             order: VecDeque::new(),
             open: 0,
             anonymous: 0,
-            loops: Loops::new(threshold),
+            loops: Loops::new(threshold(limits)),
         }
+    }
+
+    pub fn set_limits(&mut self, limits: &Limits) {
+        self.loops.threshold = threshold(limits);
+    }
+
+    /// Whether the call has begun, and its input is still to come.
+    pub fn awaits_input(&self, id: Option<&str>) -> bool {
+        id.is_some()
+            && self.by_id.get(&self.key(id)).is_some_and(|call| call.is_open && call.position.is_none())
     }
 
     pub fn any_open(&self) -> bool {
@@ -86,6 +94,10 @@ impl Calls {
         self.by_id.insert(key, Call { position: None, is_open: true });
         self.open += 1;
     }
+}
+
+fn threshold(limits: &Limits) -> Option<u64> {
+    limits.get(Key::BreakerThreshold).filter(|_| limits.get(Key::BreakerEnabled) != Some(0))
 }
 
 fn digest(feed: impl FnOnce(&mut DefaultHasher)) -> u64 {

@@ -5,7 +5,7 @@ use crate::runner::Event;
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::text::{clip, harmless};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Reason, Usage};
+use subvisor_protocol::{EventKind, Reason, Usage};
 
 use super::loops::Finding;
 use super::{Agent, Conclusion, MAX_DETAIL_BYTES, MAX_NAME_BYTES, Surroundings};
@@ -60,6 +60,10 @@ impl Agent {
             Event::ToolCall { id, name, input } => self.call(id.as_deref(), name, input, around),
             Event::ToolResult { id, output } => {
                 self.calls.close(id.as_deref(), &output);
+                let result = |around: &Surroundings| EventKind::ToolResult {
+                    output: around.excerpt(&output, MAX_DETAIL_BYTES),
+                };
+                self.transcript.add(around, result);
                 around.reporter.progress();
             }
             // It was stopped at an earlier event, so this only adds to its last text.
@@ -104,6 +108,7 @@ impl Agent {
                 out.begin_passage(if self.at_line_start { b"" } else { b"\n" });
             }
             out.write(text.as_bytes());
+            self.transcript.hear();
             self.at_line_start = text.ends_with('\n');
         }
         around.reporter.progress();
@@ -122,7 +127,14 @@ impl Agent {
         if around.reporter.state.verdict.is_some() {
             return;
         }
+        let brings_input = input.is_some() && self.calls.awaits_input(id);
         let (is_new, finding) = self.calls.open(id, &name, input.as_ref());
+        if is_new || brings_input {
+            self.transcript.add(around, |around| EventKind::ToolCall {
+                name: around.excerpt(&name, MAX_NAME_BYTES),
+                input: input.as_ref().map(|input| around.excerpt(&input.to_string(), MAX_DETAIL_BYTES)),
+            });
+        }
         if is_new || input.is_some() {
             self.unreported_call = Some((name, input));
         }
@@ -145,8 +157,12 @@ impl Agent {
             None => {}
         }
         around.reporter.state.tally.tool_calls += u64::from(is_new);
+        self.guard_call_count(around);
+    }
+
+    pub(super) fn guard_call_count(&self, around: &mut Surroundings) {
         let count = around.reporter.state.tally.tool_calls;
-        if count >= self.limits.cap(Key::MaxToolCalls) {
+        if count >= self.limits.cap(Key::MaxToolCalls) && !self.has_concluded() {
             let limit = self.limits.cite(Key::MaxToolCalls);
             around.condemn(
                 Reason::MaxToolCalls.because(format!("The agent made {count} tool calls; {limit}.")),

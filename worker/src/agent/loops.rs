@@ -23,7 +23,7 @@ struct Seen {
 }
 
 pub struct Loops {
-    threshold: Option<u64>,
+    pub threshold: Option<u64>,
     /// The latest first.
     history: VecDeque<Seen>,
     count: u64,

@@ -8,6 +8,7 @@ mod calls;
 mod effects;
 pub mod lines;
 mod loops;
+mod transcript;
 
 use std::time::{Duration, Instant};
 
@@ -28,6 +29,7 @@ use crate::runner::{Adapter, Cancel, Event};
 use activity::Activity;
 use calls::Calls;
 use lines::{Line, Lines, MAX_LINE_BYTES};
+use transcript::Transcript;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_NAME_BYTES: usize = 100;
@@ -75,6 +77,7 @@ pub struct Agent {
     usage: Usage,
     calls: Calls,
     activity: Activity,
+    transcript: Transcript,
     /// The latest call's input, kept whole until it is reported, as most never are.
     unreported_call: Option<(String, Option<serde_json::Value>)>,
     /// A tool call came after the latest text, so the next text is a new passage.
@@ -103,6 +106,7 @@ impl Agent {
             usage: Usage::default(),
             calls: Calls::new(limits),
             activity: Activity::new(limits),
+            transcript: Transcript::default(),
             unreported_call: None,
             passage_ended: false,
             at_line_start: true,
@@ -110,6 +114,21 @@ impl Agent {
             was_understood: false,
             polled_at: Instant::now(),
             conclusion: None,
+        }
+    }
+
+    pub fn set_limits(&mut self, limits: &Limits, around: &mut Surroundings) {
+        self.limits = limits.clone();
+        self.calls.set_limits(limits);
+        self.activity = Activity::new(limits);
+        self.guard_call_count(around);
+    }
+
+    /// To be called once the output is closed.
+    pub fn close_transcript(&mut self, around: &mut Surroundings) {
+        self.transcript.close(around);
+        if self.has_answered() {
+            self.transcript.answer(around);
         }
     }
 
@@ -177,6 +196,7 @@ impl Agent {
         self.activity
             .deadline()
             .into_iter()
+            .chain(self.transcript.deadline())
             .chain(wants_polling.then(|| self.polled_at + POLL_INTERVAL))
             .min()
     }
@@ -185,6 +205,9 @@ impl Agent {
         if self.polled_at.elapsed() >= POLL_INTERVAL {
             self.polled_at = Instant::now();
             self.consult(around, |adapter, events| adapter.poll(events));
+        }
+        if self.transcript.deadline().is_some_and(|due| due <= Instant::now()) {
+            self.transcript.flush(around);
         }
         let may_be_in_a_call =
             self.calls.any_open() || self.adapter.as_ref().is_some_and(|adapter| adapter.may_hide_a_call());

@@ -18,6 +18,9 @@ use subvisor_protocol::{Home, RunId};
 use log::LogWriter;
 use mask::Masker;
 
+/// The most text in one event.
+const TRANSCRIBED_BYTES: usize = 2000;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stream {
     /// A command's stdout, or an agent's text so far.
@@ -41,6 +44,8 @@ pub(crate) struct Capture {
     masker: Masker,
     log: LogWriter,
     pub excerpt: Excerpt,
+    /// What the transcript has not taken yet.
+    pub latest: Excerpt,
 }
 
 impl Capture {
@@ -48,6 +53,7 @@ impl Capture {
         self.masker.push(bytes, |masked| {
             self.log.write(masked);
             self.excerpt.push(masked);
+            self.latest.push(masked);
         });
     }
 
@@ -62,6 +68,7 @@ impl Capture {
         let rest = self.masker.finish();
         self.log.write(&rest);
         self.excerpt.push(&rest);
+        self.latest.push(&rest);
     }
 }
 
@@ -82,6 +89,7 @@ impl Output {
             masker: Masker::new(secrets.clone()),
             log: LogWriter::new(stream.path(home, run), limits.cap(Key::MaxOutputBytes), resume),
             excerpt: Excerpt::new(limits.cap(Key::MaxResultBytes) as usize),
+            latest: Excerpt::new(TRANSCRIBED_BYTES),
         });
         Self { out, err, answer, secrets, skipped_bytes: 0 }
     }

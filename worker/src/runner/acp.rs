@@ -23,6 +23,7 @@ pub const DEFINITION: Definition = Definition {
     takes_messages: false,
     reports_tokens: true,
     reports_cost: false,
+    keeps_own_budget: false,
     is_silent: false,
     start,
 };

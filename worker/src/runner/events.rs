@@ -16,6 +16,7 @@ pub const DEFINITION: Definition = Definition {
     takes_messages: true,
     reports_tokens: true,
     reports_cost: true,
+    keeps_own_budget: false,
     is_silent: false,
     start,
 };

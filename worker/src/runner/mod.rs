@@ -43,6 +43,8 @@ pub struct Definition {
     pub takes_messages: bool,
     pub reports_tokens: bool,
     pub reports_cost: bool,
+    /// Its cost comes too late to act on, so it is given its cap at the start.
+    pub keeps_own_budget: bool,
     /// It prints nothing until it is done, so silence says nothing.
     pub is_silent: bool,
     pub(crate) start: fn(&Brief) -> Started,

@@ -7,6 +7,7 @@ pub const DEFINITION: Definition = Definition {
     takes_messages: false,
     reports_tokens: false,
     reports_cost: false,
+    keeps_own_budget: false,
     is_silent: true,
     start,
 };

@@ -1,0 +1,3 @@
+-- Version 2: agents' transcripts stand among the events, and a timeline leaves them out.
+
+ALTER TABLE events ADD COLUMN is_transcript INTEGER NOT NULL DEFAULT 0;
