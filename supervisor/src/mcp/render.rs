@@ -33,9 +33,7 @@ pub fn result(task: &Task, room: Room) -> String {
     room.fit(text.len(), |bytes| {
         let mut result = task.result.clone().unwrap_or_default();
         if bytes < text.len() {
-            let mut excerpt = Excerpt::new(bytes);
-            excerpt.push(text.as_bytes());
-            (result.text, result.truncated) = (excerpt.result(None).text, true);
+            (result.text, result.truncated) = (Excerpt::of_result(&result, bytes).result(None).text, true);
         }
         whole_result(&Task { record: record.clone(), result: Some(result) })
     })

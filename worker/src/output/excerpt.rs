@@ -29,6 +29,16 @@ impl Excerpt {
         Ok(Self { max, head, tail, total: extent.total })
     }
 
+    /// For cutting a result further. The new mark also counts what the first cut left out.
+    pub fn of_result(result: &TaskResult, max: usize) -> Self {
+        let mut excerpt = Self::new(max);
+        excerpt.push(result.text.as_bytes());
+        if result.truncated {
+            excerpt.total = excerpt.total.max(result.total_bytes);
+        }
+        excerpt
+    }
+
     pub fn is_empty(&self) -> bool {
         self.total == 0
     }
@@ -129,6 +139,16 @@ mod tests {
                 }
                 _ => prop_assert_eq!(result.text, text),
             }
+        }
+    }
+
+    #[test]
+    fn cutting_twice_is_the_same_as_cutting_once() {
+        let text: String = (0..5000).map(|line| format!("{line}\n")).collect();
+        for (first, second) in [(16_000, 8000), (16_000, 15_990), (30_000, 8000)] {
+            let stored = excerpt(text.as_bytes(), first, 512).result(None);
+            let once = excerpt(text.as_bytes(), second, 512).result(None);
+            assert_eq!(Excerpt::of_result(&stored, second).result(None).text, once.text);
         }
     }
 }
