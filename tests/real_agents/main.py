@@ -14,6 +14,9 @@ import time
 import traceback
 from pathlib import Path
 
+import parents
+from hosts import HOSTS
+from mcp_client import CLIENT, every_tool
 from mock_model import Turn
 from rig import ROLES, Rig, until
 
@@ -290,30 +293,47 @@ def play(agent, case, options):
             if options.record and (agent, case) == ("codex", denied_loop):
                 save_rollout(rig, case)
         return note or "ok"
-    except (AssertionError, KeyError, OSError, ValueError, subprocess.SubprocessError):
-        print(f"{agent} {case.__name__}: {traceback.format_exc(limit=-2)}", flush=True)
+    except (AssertionError, LookupError, OSError, ValueError, subprocess.SubprocessError, ExceptionGroup):
+        print(f"{agent} {case.__name__}: {traceback.format_exc(limit=-4)}", flush=True)
         return "FAILED"
+
+
+def table(title, agents, cases, options):
+    """Prints the outcomes of the cases that were asked for, and returns them."""
+    cases = [case for case in cases if case.__name__ in (options.case or [case.__name__])]
+    if not (agents and cases):
+        return []
+    print(f"| {title} | {' | '.join(agents)} |\n|---|{'---|' * len(agents)}", flush=True)
+    outcomes = []
+    for case in cases:
+        row = [play(agent, case, options) for agent in agents]
+        print(f"| {case.__name__.replace('_', ' ')} | {' | '.join(row)} |", flush=True)
+        outcomes += row
+    print()
+    return outcomes
 
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/real-agents")
     parser.add_argument("scratch", help=argparse.SUPPRESS)
     parser.add_argument("agents", nargs="+", choices=ROLES)
-    parser.add_argument("--case", action="append", choices=[case.__name__ for case in CASES], help="only this one")
-    parser.add_argument("--record", action="store_true", help="rewrite tests/recordings")
-    parser.add_argument("--overhead", action="store_true", help="time the release build instead")
+    names = [case.__name__ for case in (*CASES, *parents.CASES, *parents.SLOW, every_tool)]
+    parser.add_argument("--case", action="append", choices=names, help="only this one")
+    only = parser.add_mutually_exclusive_group()
+    only.add_argument("--parents", action="store_true", help="only the cases of MCP and the hook")
+    only.add_argument("--record", action="store_true", help="rewrite tests/recordings")
+    only.add_argument("--overhead", action="store_true", help="time the release build instead")
     options = parser.parse_args()
-    cases = [case for case in (RECORDED if options.record else CASES) if case.__name__ in (options.case or [case.__name__])]
-    if options.overhead:
-        cases = [overhead]
-    print(f"| Case | {' | '.join(options.agents)} |\n|---|{'---|' * len(options.agents)}", flush=True)
     outcomes = []
-    for case in cases:
-        row = [play(agent, case, options) for agent in options.agents]
-        print(f"| {case.__name__.replace('_', ' ')} | {' | '.join(row)} |", flush=True)
-        outcomes += row
+    if not options.parents:
+        cases = [overhead] if options.overhead else RECORDED if options.record else CASES
+        outcomes += table("Case", options.agents, cases, options)
+    if not (options.record or options.overhead):
+        cases = parents.CASES + (parents.SLOW if options.case else [])
+        outcomes += table("As a parent", [agent for agent in options.agents if agent in HOSTS], cases, options)
+        outcomes += table("Client", [CLIENT], [every_tool], options)
     failed = outcomes.count("FAILED")
-    print(f"\n{len(outcomes) - failed} passed, {failed} failed")
+    print(f"{len(outcomes) - failed - outcomes.count('-')} passed, {failed} failed")
     return 1 if failed else 0
 
 

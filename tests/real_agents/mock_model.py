@@ -3,10 +3,13 @@
 A request that offers tools takes the next turn of the script, and the last turn repeats. One with no
 tools, such as a CLI makes for a title, gets a stock reply. Every reply costs 1,000 input tokens, 200
 of them cached, and 50 output tokens.
+
+A request that holds the word of a seat goes to that seat instead, and waits there for its turn.
 """
 
 import itertools
 import json
+import queue
 import threading
 from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -21,7 +24,7 @@ class Turn:
     shell: str | None = None
     # The path of a file to create with the CLI's own tool for that.
     write: str | None = None
-    # Any other tool, by name and arguments.
+    # Any other tool, by name and arguments. A dot ends the name of a Codex namespace.
     tool: tuple | None = None
     status: int = 200
 
@@ -74,7 +77,9 @@ def responses(text, call, model):
         yield {"type": "response.output_text.delta", "item_id": item["id"], "delta": text}
         yield {"type": "response.output_item.done", "item": item | {"content": [{"type": "output_text", "text": text}]}}
     if call:
-        item = {"type": "function_call", "call_id": f"call_{next(serial)}", "name": call[0]}
+        namespace, _, name = call[0].rpartition(".")
+        item = {"type": "function_call", "call_id": f"call_{next(serial)}", "name": name}
+        item |= {"namespace": namespace} if namespace else {}
         yield {"type": "response.output_item.done", "item": item | {"arguments": json.dumps(call[1])}}
     usage = {
         "input_tokens": FRESH + CACHED,
@@ -164,6 +169,8 @@ class MockModel(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.lock = threading.Lock()
+        # By word, in order of precedence: queues of a request and the queue that takes its turn.
+        self.seats = {}
         self.play()
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
@@ -173,8 +180,13 @@ class MockModel(ThreadingHTTPServer):
         self.requests = []
 
     def next_turn(self, request):
+        text = json.dumps(request)
+        for word, seat in list(self.seats.items()):
+            if word in text:
+                seat.put((request, turn := queue.SimpleQueue()))
+                return turn.get()
         with self.lock:
-            self.requests.append(json.dumps(request))
+            self.requests.append(text)
             return self.turns[min(len(self.requests), len(self.turns)) - 1]
 
     def handle_error(self, *_):

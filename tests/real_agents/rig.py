@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from mock_model import MockModel
@@ -41,8 +42,8 @@ GEMINI_SETTINGS = {
 }
 
 
-def until(what, condition):
-    deadline = time.monotonic() + 120
+def until(what, condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.05)
@@ -55,6 +56,8 @@ class Rig:
         self.temporary = tempfile.TemporaryDirectory(dir=scratch)
         self.root = Path(self.temporary.name)
         self.project = self.root / "project"
+        # Roles beside the agent's own, and what to close before looking for survivors.
+        self.roles, self.cleanup = {}, ExitStack()
         url = self.model.url
         provider = {
             "npm": "@ai-sdk/openai-compatible",
@@ -91,11 +94,10 @@ class Rig:
 
     def configure(self, **role):
         stand_in = {"runner": "text", "command": ["echo", "From the fallback."]}
+        own = {self.agent: ROLES[self.agent] | role} if self.agent in ROLES else {}
+        agents = own | {"stand-in": stand_in} | self.roles
         prices = {model: {"input": 3, "output": 15} for model in ("mock-model", "gemini-2.5-flash")}
-        self.write(
-            "subvisor/config.jsonc",
-            {"agents": {self.agent: ROLES[self.agent] | role, "stand-in": stand_in}, "prices": prices},
-        )
+        self.write("subvisor/config.jsonc", {"agents": agents, "prices": prices})
 
     def call(self, *args):
         done = subprocess.run(
@@ -113,12 +115,15 @@ class Rig:
         return self.call("wait", "--timeout", "240s", self.start(*options, **more))
 
     def programs(self):
-        """The command lines of all that runs in the project's folder."""
-        found = []
+        return list(self.processes().values())
+
+    def processes(self):
+        """By pid, the command lines of all that runs in the project's folder."""
+        found = {}
         for process in Path("/proc").glob("[0-9]*"):
             try:
                 if (process / "cwd").readlink() == self.project:
-                    found.append((process / "cmdline").read_text(errors="replace").replace("\0", " ").strip())
+                    found[int(process.name)] = (process / "cmdline").read_text(errors="replace").replace("\0", " ").strip()
             except OSError:
                 pass
         return found
@@ -127,6 +132,7 @@ class Rig:
         return self
 
     def __exit__(self, failure, *_):
+        self.cleanup.close()
         survivors = self.programs()
         if failure:
             for task in self.call("list"):
