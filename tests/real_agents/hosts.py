@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from mock_model import Turn
 from rig import ROLES, Rig, until
 from seat import PATIENCE, Seat
 
@@ -132,6 +133,13 @@ class Terminal(Seat):
         first = command(rig.agent, [] if daemon else INTERACTIVE[rig.agent], f"Do the work of {self.word}.")
         self.tmux("new-session", "-d", "-x", "150", "-y", "60", *first)
         rig.cleanup.callback(self.tmux, "kill-server")
+        until("its model knows of the tools", self.knows_the_tools, PATIENCE)
+
+    def knows_the_tools(self) -> bool:
+        """Claude Code's terminal sends a first prompt without waiting for its servers."""
+        if not (knows := any("task_join" in message.text for message in self.listen())):
+            self.reply(Turn(shell="true"))
+        return knows
 
     def tmux(self, *words: str) -> str:
         socket = self.rig.root / f"{self.word}.tmux"

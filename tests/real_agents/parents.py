@@ -252,7 +252,7 @@ def interrupted_join(rig: Rig) -> None:
     parent = Terminal(rig)
     old = Child(rig, "old").started_by(parent)
     parent.reply(parent.calling("task_join"))
-    parent.watch("the call shows", lambda screen: "task_join" in screen or "waiting for" in screen)
+    parent.watch("the call or its progress shows", re.compile(r"subvisor\.task_join|waiting for \d").search)
     parent.interrupt()
     parent.ask("Something else.")
     collect(rig, parent, Child(rig, "new").started_by(parent))
