@@ -130,6 +130,8 @@ pub enum Control {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Hosting {
     Whole,
+    /// As `Whole`, unless another host has it, which then gets `busy`.
+    Inherited,
     /// One of its conversations, which the host names in each call and hook event.
     Thread,
 }

@@ -11,6 +11,7 @@ mod delivery;
 mod guards;
 mod handovers;
 mod nesting;
+mod operating;
 mod queue;
 mod recordings;
 mod retention;

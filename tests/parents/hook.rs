@@ -59,6 +59,7 @@ fn a_new_request_or_an_interrupt_ends_the_turn() {
     for ending in [
         with("UserPromptSubmit", "prompt_id", "one"),
         with("UserPromptSubmit", "turn_id", "two"),
+        with("PreToolUse", "prompt_id", "unannounced"),
         with("BeforeAgent", "prompt", "next"),
         with("SessionStart", "source", "clear"),
         event("Interrupt"),
@@ -80,8 +81,9 @@ fn what_happens_in_the_middle_of_a_turn_cancels_nothing() {
     let reason = rig.hook(&HASTY, event("AfterAgent")).unwrap();
     for harmless in [
         with("UserPromptSubmit", "prompt_id", "one"),
-        with("PreToolUse", "prompt_id", "unannounced"),
-        with("UserPromptSubmit", "prompt_id", "unannounced"),
+        with("PreToolUse", "prompt_id", "one"),
+        json!({"hook_event_name": "UserPromptSubmit", "prompt_id": "woken", "prompt": "<task-notification>"}),
+        with("PreToolUse", "prompt_id", "woken"),
         with("UserPromptSubmit", "agent_id", "its own subagent"),
         with("BeforeAgent", "prompt", &reason),
         with("SessionStart", "source", "compact"),
@@ -119,4 +121,18 @@ fn a_waiting_hook_rides_out_a_crash_of_the_supervisor() {
     server.call("task_send", json!({"taskId": id, "message": "go"}));
     assert_has(&Ran::of(hook).ok().stdout, &format!("Ended: {id}"));
     assert_has(&server.join(), "\ndone\n");
+}
+
+#[test]
+fn a_join_that_outlives_its_turn_gives_nothing_of_it() {
+    let rig = Rig::new();
+    let mut server = Server::start(&rig, "test", &[]);
+    rig.wait(&server.background("answer early"));
+    server.background("hang");
+    let join = server.begin("task_join", json!({}));
+    let blocks_at_once = || rig.hook(&HASTY, event("Stop")).is_some_and(|reason| reason.contains("Ended"));
+    crate::harness::eventually("the join holds the result", || !blocks_at_once());
+    rig.hook(&[], event("BeforeAgent"));
+    let reply = server.finish(join).unwrap();
+    assert!(reply.contains("The turn ended") && !reply.contains("early"), "{reply}");
 }

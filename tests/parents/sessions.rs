@@ -105,3 +105,20 @@ fn a_child_that_loads_the_tools_and_the_hook_is_nested() {
     assert_has(&rig.read_when_written("replies"), "read-only, so it cannot run a command");
     assert!(!server.call("task_join", json!({"timeoutMs": 0})).contains(LABEL));
 }
+
+#[test]
+fn a_host_that_inherits_anothers_session_leaves_it_alone() {
+    let rig = Rig::new();
+    let under_own_host = |verb| {
+        let mut host = rig.program("timeout");
+        host.args(["--foreground", "300", "subvisor", verb]).env("SUBVISOR_SESSION", "outer");
+        host
+    };
+    let mut outer = Server::of(under_own_host("mcp"), "test");
+    let id = outer.background("hang");
+    let mut inner = Server::of(under_own_host("mcp"), "test");
+    assert_eq!(inner.call("task_list", json!({})), "No tasks.");
+    let request = std::fs::File::open(rig.write("event", event("UserPromptSubmit").to_string())).unwrap();
+    assert!(under_own_host("hook").stdin(request).status().unwrap().success());
+    assert_fields!(rig.show(&id), {"status": "running", "session": "outer"});
+}

@@ -2,13 +2,14 @@
 
 use std::fmt::Write;
 
-use subvisor_protocol::EventKind;
+use anstyle::AnsiColor;
 use subvisor_protocol::text::harmless;
+use subvisor_protocol::{Event, EventKind};
 
-use super::print::{self, DIM, styled};
-use super::{Context, Outcome};
+use super::print::{self, BOLD, DIM, styled};
+use super::{Context, Outcome, table};
 
-/// Print the ordered log of what happened
+/// Print the ordered log of what happened, or one task's transcript
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor events --follow --after 120")]
@@ -34,18 +35,38 @@ impl Args {
             follow &= task.is_none() || !matches!(last.kind, EventKind::Ended { .. });
             let mut page = String::new();
             for event in &events {
-                let _ = match context.json {
-                    true => writeln!(page, "{}", event.flat()),
-                    false => writeln!(
-                        page,
-                        "{} {} {}",
-                        styled(DIM, format!("{:>5} {}", event.seq, event.at)),
-                        event.run.task,
-                        harmless(&event.kind.to_string())
-                    ),
+                let _ = match (context.json, task) {
+                    (true, _) => writeln!(page, "{}", event.flat()),
+                    (false, Some(_)) => page.write_str(&passage(event)),
+                    (false, None) => {
+                        let (when, what) = (format!("{:>5} {}", event.seq, event.at), event.kind.to_string());
+                        writeln!(page, "{} {} {}", styled(DIM, when), event.run.task, harmless(&what))
+                    }
                 };
             }
             print::bytes(page)?;
         }
+    }
+}
+
+/// An event in a transcript. Each line of an agent's text is marked, so that none can pass for an event.
+fn passage(Event { at, kind, .. }: &Event) -> String {
+    let (at, text) = (at.to_string(), kind.to_string());
+    let time = styled(DIM, at.get("2027-01-02T".len().."2027-01-02T07:00:00".len()).unwrap_or_default());
+    let one_line = || harmless(&text.split_whitespace().collect::<Vec<_>>().join(" ")).into_owned();
+    match kind {
+        EventKind::Text { .. } => {
+            text.lines().map(|line| format!("{time} │ {}\n", harmless(&line.replace('\t', "    ")))).collect()
+        }
+        EventKind::ToolCall { .. } => {
+            format!("{time} {}\n", styled(AnsiColor::Cyan.on_default(), one_line()))
+        }
+        EventKind::ToolResult { .. } => {
+            format!("{time} {}\n", styled(DIM, table::fit(&one_line(), table::width().saturating_sub(9))))
+        }
+        EventKind::Stopping { message, .. } => {
+            format!("{time} {}: {}\n", styled(BOLD, one_line()), harmless(message))
+        }
+        _ => format!("{time} {}\n", styled(BOLD, one_line())),
     }
 }

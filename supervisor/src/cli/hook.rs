@@ -46,21 +46,24 @@ struct Event {
 enum Moment {
     FinalAnswer,
     UserSpoke(Option<String>),
-    /// Claude Code can begin a request with no event, so its name is taken from a tool call.
-    InRequest(String),
+    /// The turn goes on under this name.
+    Renamed(String),
 }
 
 impl Event {
     fn moment(self) -> Option<Moment> {
-        let request = self.prompt_id.or(self.turn_id);
+        let (request, prompt) = (self.prompt_id.or(self.turn_id), self.prompt.unwrap_or_default());
         match self.hook_event_name.as_str() {
             _ if self.agent_id.is_some() => None,
             "Stop" | "AfterAgent" => Some(Moment::FinalAnswer),
-            "BeforeAgent" if self.prompt.is_some_and(|prompt| prompt.contains(CALL_TO_JOIN)) => None,
+            "BeforeAgent" if prompt.contains(CALL_TO_JOIN) => None,
+            // Claude Code wakes itself when one of its own background jobs ends.
+            "UserPromptSubmit" if prompt.starts_with("<task-notification>") => request.map(Moment::Renamed),
             "UserPromptSubmit" | "BeforeAgent" => Some(Moment::UserSpoke(request)),
             "SessionStart" if self.source.as_deref() != Some("clear") => None,
             "SessionStart" | "SessionEnd" | "Interrupt" | "StopFailure" => Some(Moment::UserSpoke(None)),
-            "PreToolUse" => request.map(Moment::InRequest),
+            // Claude Code can begin a request with no event of its own.
+            "PreToolUse" => request.map(|request| Moment::UserSpoke(Some(request))),
             _ => None,
         }
     }
@@ -86,7 +89,7 @@ impl Args {
             Moment::UserSpoke(request) => {
                 Ok(within(PATIENCE, client.begin_request(request)).await.map(|()| 0)?)
             }
-            Moment::InRequest(request) => {
+            Moment::Renamed(request) => {
                 Ok(within(PATIENCE, client.note_request(request)).await.map(|()| 0)?)
             }
         }

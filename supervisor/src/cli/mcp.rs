@@ -20,7 +20,13 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        crate::mcp::serve(context.client.clone(), context.session.clone(), self.host_timeout).await?;
+        crate::mcp::serve(
+            context.client.clone(),
+            context.named_session(),
+            context.session.clone(),
+            self.host_timeout,
+        )
+        .await?;
         Ok(0)
     }
 }

@@ -10,12 +10,14 @@ mod join;
 mod list;
 mod mcp;
 mod options;
+pub mod order;
 mod output;
 mod print;
 mod relay;
 mod run;
 mod send;
 mod session;
+mod set;
 mod setup;
 mod show;
 mod stop;
@@ -76,6 +78,7 @@ enum Verb {
     Output(output::Args),
     Wait(wait::Args),
     Stop(stop::Args),
+    Set(set::Args),
     Join(join::Args),
     Turn(session::TurnArgs),
     Session(session::Args),
@@ -199,6 +202,7 @@ async fn dispatch(cli: Cli) -> Outcome {
         Verb::Output(verb) => verb.run(context).await,
         Verb::Wait(verb) => verb.run(context).await,
         Verb::Stop(verb) => verb.run(context).await,
+        Verb::Set(verb) => verb.run(context).await,
         Verb::Join(verb) => verb.run(context).await,
         Verb::Turn(verb) => verb.run(context).await,
         Verb::Session(verb) => verb.run(context).await,

@@ -4,11 +4,11 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use serde::Serialize;
-use subvisor_protocol::limits::Key;
-use subvisor_protocol::messages::{Detail, ProcessInfo, Target};
+use subvisor_protocol::limits::{Key, Limits};
+use subvisor_protocol::messages::{Deadline, Detail, ProcessInfo, Target};
 use subvisor_protocol::text::harmless;
 use subvisor_protocol::units::{Timestamp, show_duration, show_size};
-use subvisor_protocol::{Event, Record};
+use subvisor_protocol::{Event, Kind, Record};
 
 use super::print::{self, BOLD, DIM, styled};
 use super::{Context, Outcome, table};
@@ -54,7 +54,7 @@ impl Args {
     }
 }
 
-fn render(Detail { task, timeline, processes, limits, .. }: &Detail) -> String {
+fn render(Detail { task, timeline, processes, limits, deadline }: &Detail) -> String {
     let record = &task.record;
     let reason = record.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
     let mut page = format!(
@@ -62,9 +62,7 @@ fn render(Detail { task, timeline, processes, limits, .. }: &Detail) -> String {
         styled(BOLD, record.id),
         styled(print::status_style(record.status), format!("{}{reason}", record.status))
     );
-    let set = limits.iter().filter(|(key, amount)| amount.is_some() && *amount != key.definition().default);
-    let set = list(set.map(|(key, amount)| Some(format!("{key}={}", key.show(amount)))));
-    for (name, value) in facts(record).into_iter().chain([("limits", set)]) {
+    for (name, value) in facts(record, *deadline) {
         let _ = value
             .map(|value| writeln!(page, "  {} {}", styled(DIM, format!("{name:<11}")), harmless(&value)));
     }
@@ -77,11 +75,13 @@ fn render(Detail { task, timeline, processes, limits, .. }: &Detail) -> String {
     let event = |event: &Event| {
         format!("{:>7}  {}", format!("+{}", show_duration(event.at.since(record.queued_at))), event.kind)
     };
+    section("Limits", limits_in_force(record, limits));
     section("Timeline", timeline.iter().map(event).collect());
     let process = |process: &ProcessInfo| {
         let (memory, indent) = (show_size(process.memory_bytes), "  ".repeat(process.depth.min(20) as usize));
+        let cpu = show_duration(Duration::from_millis(process.cpu_ms));
         table::fit(
-            &format!("{:>7}  {memory:>9}  {indent}{}", process.pid, process.name),
+            &format!("{:>7}  {memory:>9}  {cpu:>7} CPU  {indent}{}", process.pid, process.name),
             table::width().saturating_sub(2),
         )
     };
@@ -90,12 +90,29 @@ fn render(Detail { task, timeline, processes, limits, .. }: &Detail) -> String {
     page
 }
 
+/// Those that are on and mean something for its kind, as `set` takes them, in lines that fit.
+fn limits_in_force(record: &Record, limits: &Limits) -> Vec<String> {
+    let only_for_agents =
+        [Key::MaxToolCalls, Key::BreakerEnabled, Key::BreakerThreshold, Key::MaxRetries, Key::RetryDelay];
+    let applies =
+        |key: &Key| key.per_task().is_ok() && (record.kind == Kind::Agent || !only_for_agents.contains(key));
+    let (mut lines, width) = (Vec::<String>::new(), table::width().saturating_sub(2));
+    for key in Key::ALL.iter().copied().filter(applies).filter(|key| limits.get(*key).is_some()) {
+        let setting = format!("{key}={}", key.show(limits.get(key)));
+        match lines.last_mut().filter(|line| line.len() + 2 + setting.len() <= width) {
+            Some(line) => line.extend(["  ", &setting]),
+            None => lines.push(setting),
+        }
+    }
+    lines
+}
+
 /// The parts that are known, if any is.
 fn list(parts: impl IntoIterator<Item = Option<String>>) -> Option<String> {
     Some(parts.into_iter().flatten().collect::<Vec<_>>().join(", ")).filter(|list| !list.is_empty())
 }
 
-fn facts(record: &Record) -> Vec<(&'static str, Option<String>)> {
+fn facts(record: &Record, deadline: Option<Deadline>) -> Vec<(&'static str, Option<String>)> {
     fn named(name: &str, value: Option<impl std::fmt::Display>) -> Option<String> {
         value.map(|value| format!("{name} {value}"))
     }
@@ -131,11 +148,11 @@ fn facts(record: &Record) -> Vec<(&'static str, Option<String>)> {
                 Some(print::elapsed(record)),
                 named("queued", Some(record.queued_at)),
                 named("progress", record.last_progress_at.filter(|_| is_live).map(ago)),
-                named(
-                    "deadline in",
-                    record.deadline_at.filter(|_| is_live).map(|at| show_duration(at.since(now))),
-                ),
             ]),
+        ),
+        (
+            "deadline",
+            deadline.map(|Deadline { at, key }| format!("in {}, by {key}", show_duration(at.since(now)))),
         ),
         (
             "process",

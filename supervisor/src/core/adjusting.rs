@@ -8,11 +8,16 @@ use subvisor_worker::runner;
 use super::task::Contact;
 use super::{Caller, Core, Entry, State};
 
+impl Caller {
+    pub(super) fn check_is_operator(&self) -> Result<()> {
+        let refusal =
+            "only the operator can change a task's limits; call it with no session, from outside any task";
+        self.session.is_none().then_some(()).ok_or_else(|| Code::NotPermitted.because(refusal))
+    }
+}
+
 impl Core {
-    pub(super) fn set_limits(&mut self, caller: &Caller, id: TaskId, changes: &Limits) -> Result<()> {
-        if caller.session.is_some() {
-            return Err(Code::NotPermitted.because("only the operator can change a task's limits; call it with no session, from outside any task"));
-        }
+    pub(super) fn set_limits(&mut self, id: TaskId, changes: &Limits) -> Result<()> {
         let entry = self.tasks.get_mut(&id).map(|task| &mut task.entry);
         let ended = || {
             Code::InvalidInput

@@ -5,6 +5,7 @@ use subvisor_protocol::messages::Reply;
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::{Code, EventKind, Kind, Reason, Status, Step, TaskId};
 
+use super::ending::show_stopping;
 use super::task::{Contact, Mark};
 use super::{Core, Effect, Grave, Remains};
 
@@ -59,9 +60,9 @@ impl Core {
         }
     }
 
-    pub(super) fn reported(&mut self, worker: WorkerId, mut report: Report) {
+    pub(super) fn reported(&mut self, worker: WorkerId, report: Report) {
         let Some(id) = self.task_meant_by(worker, report.of) else { return };
-        let verdict = report.verdict.take();
+        let verdict = report.verdict.clone();
         let tally = self.absorb(id, report);
         if let Some(verdict) = verdict {
             self.stop(id, &verdict, None);
@@ -71,7 +72,7 @@ impl Core {
         self.rearm(id);
     }
 
-    /// Takes in all of a report but its verdict and its counts, and gives the counts.
+    /// Takes in a report, and gives its counts. The caller acts on those and on its verdict.
     fn absorb(&mut self, id: TaskId, report: Report) -> Tally {
         let now = self.now;
         let Some(task) = self.tasks.get_mut(&id) else { return report.tally };
@@ -118,6 +119,12 @@ impl Core {
             attempt.killing |= note.1 == EventKind::StopStep { step: Step::Kill };
             urgent |= !note.1.is_transcript();
             events.push(note);
+        }
+        // A worker that stops a run by itself has taken the first step by now, and the cause comes before that.
+        if let Some(event) = report.verdict.and_then(|verdict| show_stopping(record, &verdict)) {
+            let place =
+                events.iter().take_while(|(_, kind)| !matches!(kind, EventKind::StopStep { .. })).count();
+            events.insert(place, (events.get(place).map_or(now.wall, |(at, _)| *at), event));
         }
 
         // A command's counts can be had from its logs; an agent's are worth storing as they go.
@@ -169,8 +176,8 @@ impl Core {
     }
 
     fn take_ending(&mut self, id: TaskId, mut ending: Ending) {
-        let mut report = std::mem::take(&mut ending.report);
-        let verdict = report.verdict.take();
+        let report = std::mem::take(&mut ending.report);
+        let verdict = report.verdict.clone();
         let tally = self.absorb(id, report);
         let stop = self.tasks.get(&id).and_then(|task| task.entry.attempt()?.stop.clone());
         self.after_attempt(id, stop.map(|stop| stop.verdict).or(verdict), ending, tally);

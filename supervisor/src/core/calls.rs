@@ -180,8 +180,9 @@ impl Core {
                 self.send(caller, task, text, rows)?;
             }
             Control::Set { task, limits } => {
+                caller.check_is_operator()?;
                 self.locate_all(caller, vec![task.into()], rows)?;
-                self.set_limits(caller, task, &limits)?;
+                self.set_limits(task, &limits)?;
                 self.reply_once_stored(conn, Reply::Done);
             }
             Control::EndTurn => self.end_turn(caller).map(|reply| self.reply_once_stored(conn, reply))?,

@@ -3,12 +3,22 @@
 use std::time::Duration;
 
 use subvisor_protocol::job::{Ending, Tally, Verdict};
-use subvisor_protocol::{Code, EventKind, Reason, SessionName, Status, Task, TaskId};
+use subvisor_protocol::{Code, EventKind, Reason, Record, SessionName, Status, Task, TaskId};
 
 use super::storing::Then;
 use super::task::{End, Stop};
 use super::time::Timer;
 use super::{Core, Entry, State};
+
+/// The event that says so, unless the record does already.
+pub(super) fn show_stopping(record: &mut Record, verdict: &Verdict) -> Option<EventKind> {
+    let Verdict { reason, message } = verdict.clone();
+    (record.status != Status::Stopping).then(|| {
+        (record.status, record.reason, record.message) =
+            (Status::Stopping, Some(reason), Some(message.clone()));
+        EventKind::Stopping { reason, message }
+    })
+}
 
 impl Core {
     /// Accepts a stop, and says whether this is the one that decides the run's end. A later stop
@@ -40,12 +50,8 @@ impl Core {
                 none => none.replace(Stop { verdict: verdict.clone(), at: now, grace: own_grace }).is_none(),
             },
         };
-        if is_first {
-            let Verdict { reason, message } = verdict.clone();
-            let record = &mut entry.record;
-            (record.status, record.reason, record.message) =
-                (Status::Stopping, Some(reason), Some(message.clone()));
-            self.journal.event(self.now.wall, record.run_id(), EventKind::Stopping { reason, message });
+        if let Some(event) = is_first.then(|| show_stopping(&mut entry.record, verdict)).flatten() {
+            self.journal.event(self.now.wall, entry.record.run_id(), event);
         }
         // The order goes out now; it does not wait for this to be stored.
         self.send_orders(id);

@@ -64,6 +64,9 @@ impl Core {
             servers: [].into(),
             unserved_since: None,
         });
+        if hosting == Hosting::Inherited && hosted.host().is_some() && !hosted.hosts.contains(&host) {
+            return self.refuse(caller.conn, Code::Busy.because("the session is another host's"));
+        }
         hosted.unserved_since = None;
         if !(hosted.hosts.insert(host) | hosted.servers.insert(server)) {
             return self.reply(caller.conn, Reply::Done);
@@ -140,12 +143,15 @@ impl Core {
         hosts: &[ProcessId],
     ) -> Option<SessionName> {
         let of_host = |host: &ProcessId| {
-            let is_its = |hosted: &Hosted| hosted.hosting == Hosting::Whole && hosted.hosts.contains(host);
+            let is_its = |hosted: &Hosted| hosted.hosting != Hosting::Thread && hosted.hosts.contains(host);
             self.hosted().find(|(_, hosted)| is_its(hosted)).map(|(name, _)| name.clone())
         };
         let found =
             thread.into_iter().chain(hosts.iter().filter_map(of_host)).filter(|_| caller.inside.is_none());
-        found.chain(caller.session.clone()).find(|name| self.is_open(name))
+        // A host that was started by another inherits that one's session, and must leave it alone.
+        let is_anothers =
+            |name: &SessionName| !hosts.is_empty() && self.hosted().any(|(hosted, _)| hosted == name);
+        found.chain(caller.session.clone().filter(|name| !is_anothers(name))).find(|name| self.is_open(name))
     }
 
     /// Refuses what a model may not start.

@@ -210,6 +210,7 @@ impl Call<'_> {
 
     async fn join(&mut self) -> Result<Answer> {
         let (patience, began, room) = (self.wait_allowed(), Instant::now(), self.room());
+        let turn = self.client.standing().await?.turn;
         let mut delivery = self.client.join(Some(patience)).await?;
         let (mut text, mut shown) = (String::new(), 0);
         'filling: loop {
@@ -231,6 +232,11 @@ impl Call<'_> {
         delivery.keep(shown).await?;
 
         let standing = self.client.standing().await?;
+        if standing.turn != turn {
+            return Ok(
+                String::from("The turn ended while this call waited, and its tasks were cancelled.").into()
+            );
+        }
         let mut remaining = 0;
         for (what, runs) in
             [("Ended, with no room in this reply", &standing.ready), ("Still running", &standing.awaited)]

@@ -11,6 +11,7 @@ mod roles;
 mod tools;
 
 use std::fmt::Display;
+use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use rmcp::model::{
@@ -44,7 +45,9 @@ const MOST_NAMED: usize = 16;
 
 struct Server {
     client: Client,
-    session: Option<SessionName>,
+    named: Option<SessionName>,
+    /// From the environment. It is dropped for good if another host has it.
+    inherited: Mutex<Option<SessionName>>,
     host: ProcessId,
     host_timeout: Option<Duration>,
     news: News,
@@ -54,13 +57,21 @@ struct Server {
 /// Serves until stdin ends or the host dies.
 pub async fn serve(
     client: Client,
-    session: Option<SessionName>,
+    named: Option<SessionName>,
+    inherited: Option<SessionName>,
     host_timeout: Option<Duration>,
 ) -> Result<()> {
     let host = lineage::host_of_server().or(ProcessId::of(subvisor_protocol::os::own_pid()));
     let host = host.ok_or_else(|| Code::Unsupported.because("subvisor needs /proc"))?;
-    let server =
-        Server { client, session, host, host_timeout, news: News::default(), receipts: Receipts::default() };
+    let server = Server {
+        client,
+        named,
+        inherited: inherited.into(),
+        host,
+        host_timeout,
+        news: News::default(),
+        receipts: Receipts::default(),
+    };
     // At once, as the session may have lost its last server. The first call reports a failure.
     let _ = tokio::time::timeout(START_PATIENCE, server.attach(&Map::new())).await;
 
@@ -90,13 +101,22 @@ impl Server {
     async fn attach(&self, meta: &Map<String, Value>) -> Result<(SessionName, Client)> {
         // A subagent of Codex has a thread of its own, but hooks name only the session around it.
         let thread = ["sessionId", "threadId"].iter().find_map(|name| meta.get(*name)?.as_str());
-        let (session, hosting) = match (&self.session, thread) {
-            (Some(named), _) => (named.clone(), Hosting::Whole),
-            (None, Some(thread)) => (thread.parse()?, Hosting::Thread),
-            (None, None) => (SessionName::of_host(self.host), Hosting::Whole),
+        let (session, client) = loop {
+            let inherited = self.inherited.lock().ok().and_then(|name| name.clone());
+            let (session, hosting) = match (&self.named, thread, inherited) {
+                (Some(named), ..) => (named.clone(), Hosting::Whole),
+                (None, Some(thread), _) => (thread.parse()?, Hosting::Thread),
+                (None, None, Some(inherited)) => (inherited, Hosting::Inherited),
+                (None, None, None) => (SessionName::of_host(self.host), Hosting::Whole),
+            };
+            let client = self.client.clone().in_session(Some(session.clone()));
+            match client.serve(self.host, hosting).await {
+                Err(error) if error.code == Code::Busy && hosting == Hosting::Inherited => {
+                    drop(self.inherited.lock().map(|mut name| name.take()))
+                }
+                served => break served.map(|()| (session, client))?,
+            }
         };
-        let client = self.client.clone().in_session(Some(session.clone()));
-        client.serve(self.host, hosting).await?;
         let of_user = meta.get("x-codex-turn-metadata").filter(|turn| turn["thread_source"] != "subagent");
         if let Some(request) = of_user.and_then(|turn| turn["turn_id"].as_str()) {
             client.note_request(request.into()).await?;

@@ -88,7 +88,7 @@ impl Host {
                 let timeout = limit.as_millis() / unit.as_millis();
                 let hook =
                     json!({"type": "command", "command": launcher.hook_line(limit), "timeout": timeout});
-                let matcher = (event == BEFORE_CALL).then(|| format!("mcp__{NAME}__(agent|task_create)"));
+                let matcher = (event == BEFORE_CALL).then(|| format!("mcp__{NAME}__.*"));
                 Part::Hook { event, matcher, hook }
             })
         };
