@@ -30,8 +30,7 @@ pub fn for_model(task: &Task) -> String {
 pub fn of_run(record: &Record, text: &str) -> String {
     let Record { id, run, status, .. } = record;
     let reason = record.reason.map_or("none".into(), |reason| reason.to_string());
-    let role = record.role.clone().unwrap_or_else(|| record.kind.to_string());
-    let role = escape(&harmless(&role)).replace('"', "&quot;");
+    let role = escape(&harmless(&record.role_or_kind())).replace('"', "&quot;");
     element(
         &format!(r#" task_id="{id}" run="{run}" role="{role}" status="{status}" reason="{reason}""#),
         text,

@@ -23,6 +23,7 @@ pub mod job;
 pub mod label;
 pub mod limits;
 pub mod messages;
+pub mod metrics;
 pub mod os;
 mod record;
 mod spec;

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
 use crate::limits::{Key, Limits};
+use crate::metrics::Metrics;
 use crate::os::ProcessId;
 use crate::units::{Timestamp, Usd};
 use crate::{Bytes, CallId, Error, Event, Record, RunId, SessionName, Status, Task, TaskId, TaskSpec, World};
@@ -124,6 +125,7 @@ pub enum Control {
     },
     Sessions,
     Status,
+    Metrics,
 }
 
 /// How much of a host a session stands for.
@@ -234,6 +236,7 @@ pub enum Reply {
 
     Sessions(Vec<SessionInfo>),
     Status(SupervisorStatus),
+    Metrics(Metrics),
     Resolved(TaskId),
     /// In order of id. With `next`, ask again for what comes after it.
     Listed {

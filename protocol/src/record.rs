@@ -1,5 +1,7 @@
 //! The task record: what every command and tool reports about one run.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
@@ -38,7 +40,7 @@ impl Status {
 }
 
 /// Why a run did not complete.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, Display)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, Display)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Reason {
@@ -182,6 +184,18 @@ pub struct Record {
 impl Record {
     pub fn run_id(&self) -> RunId {
         RunId { task: self.id, run: self.run }
+    }
+
+    pub fn role_or_kind(&self) -> String {
+        self.role.clone().unwrap_or_else(|| self.kind.to_string())
+    }
+
+    /// How long a run that has started and not ended has shown no progress.
+    pub fn idle(&self, now: Timestamp) -> Option<Duration> {
+        self.last_progress_at
+            .or(self.started_at)
+            .filter(|_| !self.status.is_terminal())
+            .map(|since| now.since(since))
     }
 }
 

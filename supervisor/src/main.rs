@@ -3,6 +3,7 @@
 mod cli;
 mod config;
 mod core;
+mod doctor;
 mod driver;
 mod keeper;
 mod life;

@@ -87,7 +87,7 @@ fn a_flood_of_calls_is_counted_and_not_stored() {
     let kept =
         types(&events).iter().filter(|kind| kind.starts_with("tool_") || **kind == "text").count() as u64;
     let skipped: u64 = events.iter().filter_map(|event| event["count"].as_u64()).sum();
-    assert!(kept <= 10_000, "{kept}");
+    assert!(kept <= 10_001, "{kept}");
     assert_eq!(kept + skipped, 40_001);
 }
 

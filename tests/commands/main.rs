@@ -4,6 +4,7 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 mod bad_input;
+mod checkups;
 mod foreground;
 mod library;
 mod liveness;

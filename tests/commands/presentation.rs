@@ -41,9 +41,9 @@ fn with_awkward_tasks() -> (Rig, String) {
 #[test]
 fn tables_fit_eighty_columns() {
     let (rig, _) = with_awkward_tasks();
-    for verb in [&["list"][..], &["session", "list"]] {
+    for (verb, lines) in [(&["list"][..], 4), (&["session", "list"], 3)] {
         let table = rig.call(verb).ok().stdout;
-        assert!(table.lines().count() == 3 && table.lines().all(|line| line.width() <= 80), "{table}");
+        assert!(table.lines().count() == lines && table.lines().all(|line| line.width() <= 80), "{table}");
     }
 }
 

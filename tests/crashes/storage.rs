@@ -189,3 +189,17 @@ fn a_newer_database_is_reported_and_left_as_it_is() {
 fn another_programs_database_is_reported_and_left_as_it_is() {
     refusal_after(|rig| rig.database().pragma_update(None, "application_id", 7).unwrap(), "storage");
 }
+
+#[test]
+fn a_store_of_schema_version_1_opens_whole() {
+    let rig = Rig::new();
+    let id = rig.start(&["--", "echo", "kept"]);
+    rig.wait(&id);
+    let before = rig.show(&id);
+    rig.call(&["shutdown"]).ok();
+    rig.database()
+        .execute_batch("ALTER TABLE events DROP COLUMN is_transcript; PRAGMA user_version = 1")
+        .unwrap();
+    assert_eq!(rig.show(&id), before);
+    rig.call(&["run", "--agent", "scripted", "say more"]).ok();
+}

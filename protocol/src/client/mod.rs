@@ -20,6 +20,7 @@ pub use watch::Watch;
 
 use crate::limits::Limits;
 use crate::messages::*;
+use crate::metrics::Metrics;
 use crate::wire::Wire;
 use crate::{Event, Home, Record, Result, RunId, SessionName, Task, TaskId, TaskSpec, World};
 use connect::Line;
@@ -218,6 +219,12 @@ impl Client {
     pub async fn status(&self) -> Result<Option<SupervisorStatus>> {
         let reply = self.line().call_if_running(Request::Control(Control::Status)).await?;
         reply.map(|reply| unpack!(reply, Reply::Status(status) => status)).transpose()
+    }
+
+    /// As [`Self::status`], for the figures of all sessions.
+    pub async fn metrics(&self) -> Result<Option<Metrics>> {
+        let reply = self.line().call_if_running(Request::Control(Control::Metrics)).await?;
+        reply.map(|reply| unpack!(reply, Reply::Metrics(metrics) => metrics)).transpose()
     }
 
     /// Moves the supervisor to the binary at `path`, keeping its tasks.

@@ -14,18 +14,27 @@ pub struct Tag(pub u64);
 /// Below this a limit is somebody's real setting, and too likely to be another process's as well.
 const LEAST: u64 = 1 << 40;
 
+fn ceiling() -> u64 {
+    getrlimit(Resource::RLIMIT_LOCKS).map_or(0, |(_, hard)| hard.min(i64::MAX as u64))
+}
+
 impl Tag {
     /// Marks this process, and all that it starts, with a new tag.
     pub fn adopt() -> io::Result<Self> {
-        // A limit can only be lowered. Halving at most leaves room for supervisors inside tasks.
-        let ceiling = getrlimit(Resource::RLIMIT_LOCKS)?.1.min(i64::MAX as u64);
-        if ceiling < 2 * LEAST {
+        if !Self::has_room() {
             // No process will match this one; sweeps then rest on ancestry alone.
             return Ok(Self(super::random() >> 1 | LEAST));
         }
+        // A limit can only be lowered. Halving at most leaves room for supervisors inside tasks.
+        let ceiling = ceiling();
         let tag = ceiling / 2 + super::random() % (ceiling / 2);
         setrlimit(Resource::RLIMIT_LOCKS, tag, tag)?;
         Ok(Self(tag))
+    }
+
+    /// Whether this process could adopt a tag that its children would carry.
+    pub fn has_room() -> bool {
+        ceiling() >= 2 * LEAST
     }
 
     /// The tag of this process.

@@ -92,10 +92,6 @@ fn render(records: &[&Record], lines: &[String], sort: SortKey, shows_sessions: 
         let column = || Column::new(title, each().map(|record| or_blank(value(record)))).right_aligned();
         if key == sort { Some(column()) } else { is_usual.then(|| column().optional()) }
     };
-    let idle = |record: &Record| {
-        let since = record.last_progress_at.or(record.started_at).filter(|_| !record.status.is_terminal());
-        since.map(|since| show_duration(now.since(since)))
-    };
     let columns = [
         Some(Column::new("ID", each().enumerate().map(id))),
         Some(Column::styled(
@@ -114,7 +110,7 @@ fn render(records: &[&Record], lines: &[String], sort: SortKey, shows_sessions: 
         }),
         Some(Column::new("SESSION", each().map(|record| or_blank(session(record)))).optional()),
         Some(Column::new("ROLE", each().map(|record| or_blank(record.role.as_ref()))).optional()),
-        figure("IDLE", SortKey::Idle, true, &idle),
+        figure("IDLE", SortKey::Idle, true, &|record| record.idle(now).map(show_duration)),
         figure("MEMORY", SortKey::Memory, true, &|record| record.memory_bytes.map(show_size)),
         Some(Column::new("DESCRIPTION", each().map(|record| &record.description))),
     ];

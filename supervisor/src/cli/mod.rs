@@ -3,12 +3,15 @@
 mod attend;
 mod batch;
 mod config;
+mod doctor;
 mod events;
 mod hook;
 mod inject;
 mod join;
 mod list;
+mod manuals;
 mod mcp;
+mod metrics;
 mod options;
 pub mod order;
 mod output;
@@ -93,6 +96,10 @@ enum Verb {
     Shutdown(supervisor::Shutdown),
     Restart(supervisor::Restart),
     Config(config::Args),
+    Doctor(doctor::Args),
+    Metrics(metrics::Args),
+    Completions(manuals::Completions),
+    Man(manuals::Manual),
     Setup(setup::Args),
 }
 
@@ -217,6 +224,10 @@ async fn dispatch(cli: Cli) -> Outcome {
         Verb::Shutdown(verb) => verb.run(context).await,
         Verb::Restart(verb) => verb.run(context).await,
         Verb::Config(verb) => verb.run(context),
+        Verb::Doctor(verb) => verb.run(context).await,
+        Verb::Metrics(verb) => verb.run(context).await,
+        Verb::Completions(verb) => verb.run(),
+        Verb::Man(verb) => verb.run(),
         Verb::Setup(verb) => verb.run(context),
     }
 }

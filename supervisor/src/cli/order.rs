@@ -41,11 +41,7 @@ impl SortKey {
             Self::Calls => record.tool_calls,
             Self::Cpu => record.cpu_ms,
             Self::Memory => record.memory_bytes,
-            Self::Idle => record
-                .last_progress_at
-                .or(record.started_at)
-                .filter(|_| !record.status.is_terminal())
-                .map(until),
+            Self::Idle => record.idle(now).map(|idle| idle.as_millis() as u64),
             Self::Status => Some(u64::MAX - record.status as u64),
         }
     }

@@ -208,6 +208,7 @@ impl Core {
                     .map(|reply| self.reply_once_stored(conn, reply))?;
             }
             Control::Sessions => self.reply(conn, Reply::Sessions(self.list_sessions(caller))),
+            Control::Metrics => self.reply(conn, Reply::Metrics(self.metrics(caller)?)),
             Control::Status => self.reply(conn, Reply::Status(self.status(caller))),
         }
         Ok(())

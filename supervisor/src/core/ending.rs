@@ -154,6 +154,7 @@ impl Core {
         let waited_for_nested = task.entry.plan.descendants > 0;
         record.ended_at = ending.ended_at.filter(|_| !waited_for_nested).or(Some(self.now.wall));
 
+        self.ended.count(&record, self.now.wall);
         let (run, session, parent) = (record.run_id(), record.session.clone(), record.parent);
         self.journal.event(
             self.now.wall,

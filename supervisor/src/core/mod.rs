@@ -33,6 +33,7 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 
 use subvisor_protocol::job::SpoolId;
+use subvisor_protocol::metrics::Metrics;
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::{CallId, Reason, SessionName, TaskId};
 
@@ -81,6 +82,8 @@ pub struct Core {
     journal: Journal,
     timers: Timers,
     lifecycle: Lifecycle,
+    /// Of the runs that have ended under this supervisor.
+    ended: Metrics,
     effects: Vec<Effect>,
 }
 

@@ -1,6 +1,7 @@
 //! Starting from what the store holds. A first start is a recovery with nothing to recover.
 
 use subvisor_protocol::job::Verdict;
+use subvisor_protocol::metrics::Metrics;
 use subvisor_protocol::{EventKind, Reason};
 
 use super::budgets::Batch;
@@ -42,6 +43,7 @@ impl Core {
             journal: Default::default(),
             timers: Default::default(),
             lifecycle: Lifecycle { pid, leaves_when_idle, ..Lifecycle::default() },
+            ended: Metrics { started_at: now.wall, ..Metrics::default() },
             effects: Vec::new(),
         };
         for mut entry in stored.unfinished {

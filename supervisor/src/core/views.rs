@@ -5,8 +5,9 @@ use std::time::Duration;
 use subvisor_protocol::job::WorkerId;
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::messages::{Deadline, SupervisorStatus, Target, Vitals};
+use subvisor_protocol::metrics::Metrics;
 use subvisor_protocol::os::{ProcessId, Tag};
-use subvisor_protocol::{Code, Error, Permissions, Record, SessionName, Status, TaskId};
+use subvisor_protocol::{Code, Error, Permissions, Record, Result, SessionName, Status, TaskId};
 
 use super::task::Live;
 use super::{Caller, Core, Row};
@@ -135,6 +136,25 @@ impl Core {
         let limits = &self.settings.limits;
         let (age, size) = (limits.cite(Key::Retention), limits.cite(Key::MaxStoreBytes));
         Code::Expired.because(format!("{id} is no longer stored; {age} and {size}"))
+    }
+
+    pub(super) fn metrics(&self, caller: &Caller) -> Result<Metrics> {
+        if caller.inside.is_some() {
+            return Err(
+                Code::NotPermitted.because("the metrics are of all sessions, which a task does not see")
+            );
+        }
+        let sessions = self.list_sessions(&Caller { session: None, ..caller.clone() });
+        let mut metrics = Metrics {
+            version: env!("CARGO_PKG_VERSION").into(),
+            sessions: sessions.len() as u64,
+            undelivered: sessions.iter().map(|session| session.undelivered).sum(),
+            is_storage_failing: self.journal.is_failing(),
+            ..self.ended.clone()
+        };
+        let unfinished = self.tasks.values().filter(|task| task.end.is_none());
+        unfinished.for_each(|task| metrics.count(&task.entry.record, self.now.wall));
+        Ok(metrics)
     }
 
     pub(super) fn status(&self, caller: &Caller) -> SupervisorStatus {

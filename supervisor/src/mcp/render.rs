@@ -77,7 +77,7 @@ pub fn list(mut records: Vec<Record>, room: Room) -> String {
 fn list_line(record: &Record) -> String {
     let age =
         record.ended_at.unwrap_or_else(Timestamp::now).since(record.started_at.unwrap_or(record.queued_at));
-    let who = record.role.clone().unwrap_or_else(|| record.kind.to_string());
+    let who = record.role_or_kind();
     let mut line = format!(
         "{} | {who} | {} | {}",
         outcome(record),

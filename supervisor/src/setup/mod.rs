@@ -52,6 +52,20 @@ pub fn registered(host: Host) -> Result<Option<PathBuf>> {
     Ok(command.and_then(|command| command.get(0).unwrap_or(command).as_str()).map(PathBuf::from))
 }
 
+/// The events for which the host has no hook of subvisor's.
+pub fn missing_hooks(host: Host) -> Result<Vec<&'static str>> {
+    let mut missing = Vec::new();
+    for target in host.targets(&Launcher::new(None)?)? {
+        let file = File::read(&target.path)?;
+        for part in &target.parts {
+            if let Part::Hook { event, .. } = part {
+                missing.extend(part::own_hooks(&file, event)?.is_empty().then_some(*event));
+            }
+        }
+    }
+    Ok(missing)
+}
+
 /// Gives the files that changed. All that can be refused is refused before the first one does.
 pub fn apply(host: Host, targets: &[Target], action: Action) -> Result<Vec<&Path>> {
     let (mut changed, mut staged, mut delegated) = (Vec::new(), Vec::new(), None);

@@ -49,6 +49,15 @@ impl Host {
         notes
     }
 
+    /// What the user must do before the host runs its hooks, as far as its settings show.
+    pub fn why_hooks_are_skipped(self) -> Option<String> {
+        let has_approvals =
+            || Some(File::read(&self.server_file().ok()?).ok()?.get(&["hooks", "state"]).is_some());
+        let unapproved = self == Self::Codex && has_approvals() == Some(false);
+        self.hooks_switched_off()
+            .or(unapproved.then(|| "Start `codex`, type /hooks and approve them.".into()))
+    }
+
     fn hooks_switched_off(self) -> Option<String> {
         let (path, key, off): (_, &[&str], _) = match self {
             Self::Claude => (hosts::claude_settings().ok()?, &["disableAllHooks"], true),

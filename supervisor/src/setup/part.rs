@@ -97,7 +97,7 @@ fn fill(value: &mut Value, defaults: &Value) {
 }
 
 /// Each as the number of its group, and its number in that group.
-fn own_hooks(file: &File, event: &str) -> Result<Vec<[String; 2]>> {
+pub fn own_hooks(file: &File, event: &str) -> Result<Vec<[String; 2]>> {
     let mut places = Vec::new();
     for (number, group) in file.list(&["hooks", event])?.iter().enumerate() {
         let hooks = group["hooks"].as_array().into_iter().flatten().enumerate();

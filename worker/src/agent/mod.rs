@@ -127,9 +127,6 @@ impl Agent {
     /// To be called once the output is closed.
     pub fn close_transcript(&mut self, around: &mut Surroundings) {
         self.transcript.close(around);
-        if self.has_answered() {
-            self.transcript.answer(around);
-        }
     }
 
     pub fn speaks_in_lines(&self) -> bool {

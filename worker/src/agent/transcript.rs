@@ -49,18 +49,14 @@ impl Transcript {
         around.output.out.latest.clear();
     }
 
-    /// Some agents give their answer as text first.
-    pub fn answer(&mut self, around: &mut Surroundings) {
-        self.flush(around);
-        let text = around.output.answer.latest.result(None).text;
-        if text.trim() != self.last_text.trim() {
-            self.add(around, |_| EventKind::Text { text });
-        }
-    }
-
+    /// The answer is kept whatever came before it, unless that was the same text.
     pub fn close(&mut self, around: &mut Surroundings) {
         self.flush(around);
         self.note_skipped(around);
+        let text = around.output.answer.latest.result(None).text;
+        if !text.is_empty() && text.trim() != self.last_text.trim() {
+            around.reporter.note(EventKind::Text { text });
+        }
     }
 
     fn has_room(&mut self, around: &mut Surroundings) -> bool {

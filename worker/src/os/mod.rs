@@ -3,11 +3,13 @@
 #![allow(unsafe_code)]
 
 mod children;
+mod confinement;
 mod daemon;
 mod spawn;
 pub mod tree;
 
 pub use children::{Change, Children, reap};
+pub use confinement::Confinement;
 pub use daemon::{
     Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, restore_default, set_name,
     silence,
