@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 from rig import Program, Rig, cpu_seconds, figure, interleaved, milliseconds, ratio, scratch_rig, sleeps, wake_ups
@@ -124,6 +125,26 @@ def listing(rig: Rig) -> Iterator[Row]:
     yield against("`list` of 1,000", subvisor, "`tsp -l`", tsp)
 
 
+def history(rig: Rig) -> Iterator[Row]:
+    def fill(home: Rig, count: int) -> str:
+        """Ten live tasks after `count` old ones, and the id of one of those."""
+        home.configure({"taskCleanupDelayMs": "1s", "maxQueued": count})
+        file = home.folder / "batch.jsonl"
+        file.write_text(f"{json.dumps({'command': ['/bin/true']})}\n" * count)
+        home.subvisor.seconds("batch", "--jobs", "4", str(file))
+        old = str(home.subvisor.json("run", "--", "echo", "old")["id"])
+        home.start_sleepers(10)
+        time.sleep(2)
+        return old
+
+    with scratch_rig(rig.build) as large:
+        few, many = fill(rig, 1000), fill(large, 100_000)
+        for verb, small_args, large_args in [("list", [], []), ("show", [few], [many])]:
+            calls = partial(large.subvisor.seconds, verb, *large_args), partial(rig.subvisor.seconds, verb, *small_args)
+            ours, baseline = interleaved(200, *calls)
+            yield against(f"`{verb}` with 100,000 tasks in history", ours, "with 1,000", baseline)
+
+
 def rest(rig: Rig) -> Iterator[Row]:
     def pss(pids: list[int]) -> int:
         return sum(figure(pid, "smaps_rollup", "Pss") for pid in pids)
@@ -223,6 +244,7 @@ MEASUREMENTS: list[Callable[[Rig], Iterator[Row]]] = [
     stop,
     batch,
     listing,
+    history,
     rest,
     flood,
     events,

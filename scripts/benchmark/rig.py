@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
-CONFIG = {"background_task": {"maxRunning": 2000}, "agents": {"echo": {"runner": "text", "command": ["/bin/cat"]}}}
 
 
 @dataclass
@@ -58,6 +57,11 @@ class Rig:
     @property
     def tsp(self) -> Program:
         return self.program("tsp")
+
+    def configure(self, limits: dict[str, Any]) -> None:
+        roles = {"echo": {"runner": "text", "command": ["/bin/cat"]}}
+        config = {"background_task": {"maxRunning": 2000, **limits}, "agents": roles}
+        (self.folder / "home/config.jsonc").write_text(json.dumps(config))
 
     def start(self, *args: str) -> Any:
         """The record of a task that is started in the background."""
@@ -118,9 +122,9 @@ def scratch_rig(build: Path) -> Iterator[Rig]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "home").mkdir()
-        (folder / "home/config.jsonc").write_text(json.dumps(CONFIG))
         env = {"PATH": "/usr/bin:/bin", "TMPDIR": name, "SUBVISOR_HOME": f"{name}/home", "TS_SOCKET": f"{name}/tsp"}
         rig = Rig(folder, build, env)
+        rig.configure({})
         try:
             rig.subvisor.seconds("run", "--", "/bin/true")
             rig.tsp.seconds("-S", "2")
