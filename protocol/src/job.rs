@@ -59,6 +59,9 @@ pub struct Program {
     pub instructions: Option<String>,
     pub permissions: Permissions,
     pub price: Option<Price>,
+    /// The command prefix that runs it on another machine, if any.
+    #[serde(default)]
+    pub launcher: Vec<Bytes>,
 }
 
 /// Stands in an `argv` for the subvisor binary itself.

@@ -159,6 +159,9 @@ fn values(config: &Config, agent: Option<&str>) -> subvisor_protocol::Result<Vec
             ("instructions", json!(role.instructions)),
             ("permissions", json!(role.permissions)),
             ("fallback", json!(role.fallback)),
+            ("worktree", json!(role.worktree.then_some(true))),
+            ("sandbox", json!(role.sandbox)),
+            ("launcher", json!(role.launcher)),
         ];
         values.extend(
             fields

@@ -12,7 +12,7 @@ use subvisor_protocol::text::{quote, suggest, suggest_or_list};
 use subvisor_protocol::{Permissions, Runner};
 
 use super::node::{Fault, Node, Parsed};
-use super::{Config, Role, reference};
+use super::{Config, Role, SandboxOptions, reference};
 use crate::core::Settings;
 
 pub struct Field<T> {
@@ -24,6 +24,10 @@ pub struct Field<T> {
 
 fn string() -> Value {
     json!({"type": "string"})
+}
+
+fn flag() -> Value {
+    json!({"type": "boolean"})
 }
 
 fn strings() -> Value {
@@ -154,6 +158,24 @@ pub const ROLE: &[Field<Role>] = &[
         read: into!(fallback, |node| node.texts()?),
     },
     Field {
+        name: "worktree",
+        meaning: "Each task gets a git worktree of its own, as with `--worktree`.",
+        schema: flag,
+        read: into!(worktree, |node| node.flag()?),
+    },
+    Field {
+        name: "sandbox",
+        meaning: "`true` is `--sandbox`. An object is that too, and may have `write` (further paths) and `denyTcp`.",
+        schema: || json!({"anyOf": [flag(), reference::object_schema(SANDBOX)]}),
+        read: into!(sandbox, |node| read_sandbox(node)?),
+    },
+    Field {
+        name: "launcher",
+        meaning: "A command prefix that runs the role on another machine, such as `[\"ssh\", \"box\"]`.",
+        schema: strings,
+        read: into!(launcher, |node| node.texts()?),
+    },
+    Field {
         name: "limits",
         meaning: "Any key of `background_task` that is not for the whole supervisor.",
         schema: || reference::limits_schema(|key| key.per_task().is_ok(), &[]),
@@ -163,6 +185,32 @@ pub const ROLE: &[Field<Role>] = &[
         },
     },
 ];
+
+const SANDBOX: &[Field<SandboxOptions>] = &[
+    Field {
+        name: "write",
+        meaning: "Further files and folders that it may write. A leading `~` is expanded, and a relative path starts from the task's folder.",
+        schema: strings,
+        read: into!(write, |node| node.texts()?),
+    },
+    Field {
+        name: "denyTcp",
+        meaning: "It can neither connect nor listen over TCP.",
+        schema: flag,
+        read: into!(deny_tcp, |node| node.flag()?),
+    },
+];
+
+fn read_sandbox(node: &Node) -> Parsed<Option<SandboxOptions>> {
+    let mut options = SandboxOptions::default();
+    match node.members() {
+        Ok(_) => read_fields(node, &mut options, SANDBOX).map(|()| Some(options)),
+        Err(_) => node
+            .flag()
+            .map(|is_on| is_on.then_some(options))
+            .map_err(|_| node.must_be("true, false or an object")),
+    }
+}
 
 fn dollars() -> Value {
     json!({"type": "number", "minimum": 0})

@@ -48,7 +48,17 @@ pub struct Role {
     pub instructions: Option<String>,
     pub permissions: Option<Permissions>,
     pub fallback: Vec<String>,
+    pub worktree: bool,
+    pub sandbox: Option<SandboxOptions>,
+    pub launcher: Vec<String>,
     pub limits: Limits,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxOptions {
+    pub write: Vec<String>,
+    pub deny_tcp: bool,
 }
 
 impl Role {

@@ -80,6 +80,14 @@ impl<'a> Node<'a> {
         }
     }
 
+    pub fn flag(&self) -> Parsed<bool> {
+        if let Value::BooleanLit(flag) = self.value {
+            Ok(flag.value)
+        } else {
+            Err(self.must_be("true or false"))
+        }
+    }
+
     pub fn texts(&self) -> Parsed<Vec<String>> {
         let wrong = || self.must_be(r#"a list of strings, as in ["a", "b"]"#);
         let Value::Array(list) = self.value else { return Err(wrong()) };

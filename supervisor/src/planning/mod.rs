@@ -138,6 +138,7 @@ impl Planner<'_> {
             env: role.env.iter().map(|(name, value)| (name.into(), value.into())).collect(),
             price: model.as_ref().and_then(|model| self.config.prices.get(model)).copied(),
             model,
+            launcher: role.launcher.iter().map(Bytes::from).collect(),
             instructions: role.instructions.clone(),
             permissions: role
                 .permissions
