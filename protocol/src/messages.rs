@@ -335,6 +335,8 @@ pub struct Deadline {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Vitals {
     pub record: Record,
+    /// What its descendants have spent, which counts against its budgets too.
+    pub spent_below: crate::Usage,
     pub limits: Limits,
     pub deadline: Option<Deadline>,
 }

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from rig import Program, Rig, cpu_seconds, figure, interleaved, milliseconds, ratio, scratch_rig, sleeps, wake_ups
+from top_load import top
 
 Row = tuple[str, str, str, str]
 # Lets a process that was just started reach its wait.
@@ -249,6 +250,7 @@ MEASUREMENTS: list[Callable[[Rig], Iterator[Row]]] = [
     flood,
     events,
     recovery,
+    top,
 ]
 
 

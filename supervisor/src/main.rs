@@ -13,6 +13,7 @@ mod planning;
 mod server;
 mod setup;
 mod store;
+mod top;
 
 use std::ffi::OsString;
 use std::io::Write;

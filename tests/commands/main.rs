@@ -15,6 +15,7 @@ mod setup;
 mod socket;
 mod supervisor;
 mod support;
+mod top;
 mod trees;
 mod verbs;
 mod world;

@@ -228,6 +228,9 @@ impl Line {
                 if !may_start {
                     return Ok(None);
                 }
+                if !self.client.may_start {
+                    return Err(unavailable(home, "is not running"));
+                }
                 // One started from inside a task would be that task's descendant, and die with it.
                 if (!self.resent || waited > RESTART_ALLOWANCE)
                     && !home.encloses_caller()

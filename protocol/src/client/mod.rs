@@ -44,6 +44,7 @@ pub struct Client {
     session: Option<SessionName>,
     binary: PathBuf,
     tool_call: Option<Duration>,
+    may_start: bool,
 
     /// Connections with no call on them. A call that is dropped closes its own.
     idle: Arc<Mutex<Vec<Wire>>>,
@@ -52,7 +53,14 @@ pub struct Client {
 impl Client {
     /// A client for the operator, who sees every task.
     pub fn new(home: Home) -> Self {
-        Self { home, session: None, binary: "subvisor".into(), tool_call: None, idle: Arc::default() }
+        Self {
+            home,
+            session: None,
+            binary: "subvisor".into(),
+            tool_call: None,
+            may_start: true,
+            idle: Arc::default(),
+        }
     }
 
     /// Acts as this session, which sees only its own tasks.
@@ -63,6 +71,11 @@ impl Client {
     /// Starts supervisors from this file, not from `subvisor` on the `PATH`.
     pub fn with_binary(self, binary: impl Into<PathBuf>) -> Self {
         Self { binary: binary.into(), ..self }
+    }
+
+    /// Where no supervisor runs, calls fail as `unavailable` and start none.
+    pub fn starting_none(self) -> Self {
+        Self { may_start: false, ..self }
     }
 
     pub fn home(&self) -> &Home {

@@ -15,7 +15,7 @@ mod metrics;
 mod options;
 pub mod order;
 mod output;
-mod print;
+pub mod print;
 mod relay;
 mod run;
 mod send;
@@ -26,6 +26,7 @@ mod show;
 mod stop;
 mod supervisor;
 mod table;
+mod top;
 mod wait;
 
 use std::ffi::OsString;
@@ -78,6 +79,7 @@ enum Verb {
     Batch(batch::Args),
     List(list::Args),
     Show(show::Args),
+    Top(top::Args),
     Output(output::Args),
     Wait(wait::Args),
     Stop(stop::Args),
@@ -206,6 +208,7 @@ async fn dispatch(cli: Cli) -> Outcome {
         Verb::Batch(verb) => verb.run(context).await,
         Verb::List(verb) => verb.run(context).await,
         Verb::Show(verb) => verb.run(context).await,
+        Verb::Top(verb) => verb.run(context).await,
         Verb::Output(verb) => verb.run(context).await,
         Verb::Wait(verb) => verb.run(context).await,
         Verb::Stop(verb) => verb.run(context).await,

@@ -31,7 +31,7 @@ impl SortKey {
         self.figure(b, now).cmp(&self.figure(a, now)).then(a.id.cmp(&b.id))
     }
 
-    fn figure(self, record: &Record, now: Timestamp) -> Option<u64> {
+    pub fn figure(self, record: &Record, now: Timestamp) -> Option<u64> {
         let until = |since: Timestamp| record.ended_at.unwrap_or(now).since(since).as_millis() as u64;
         match self {
             Self::Age => None,

@@ -55,11 +55,15 @@ pub fn note(message: impl Display) {
     let _ = Stream(io::stderr()).write_all(format!("subvisor: {message}\n").as_bytes());
 }
 
-/// `text` in `style`, if stdout takes colour.
-pub fn styled(style: Style, text: impl Display) -> String {
+pub fn takes_colour() -> bool {
     static COLOUR: LazyLock<bool> =
         LazyLock::new(|| anstream::AutoStream::choice(&io::stdout()) != anstream::ColorChoice::Never);
-    if *COLOUR { format!("{style}{text}{style:#}") } else { text.to_string() }
+    *COLOUR
+}
+
+/// `text` in `style`, if stdout takes colour.
+pub fn styled(style: Style, text: impl Display) -> String {
+    if takes_colour() { format!("{style}{text}{style:#}") } else { text.to_string() }
 }
 
 pub fn status_style(status: Status) -> Style {

@@ -67,6 +67,7 @@ impl Core {
             overspent.extend(entry.overspent().map(|verdict| (id, verdict)));
             batches.extend(entry.batch());
             self.journal.task_later(id);
+            self.revise(id);
         }
         // From the bottom, so that a task with a cap of its own gives that as its reason.
         for (id, verdict) in overspent {

@@ -114,6 +114,7 @@ impl Core {
         let reached = changed.get(most).map_or(self.revision, |next| next.revision - 1);
         let vitals = |task: &Live| Vitals {
             record: task.visible_record().clone(),
+            spent_below: task.entry.plan.spent_below,
             limits: task.entry.plan.limits.clone(),
             deadline: self.deadline_of(&task.entry),
         };

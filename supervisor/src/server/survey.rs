@@ -30,6 +30,7 @@ pub async fn survey(handle: &Handle, caller: Caller, after: Option<Revision>) ->
         reached = Revision { change, event };
         let ended = ended.into_iter().map(|Entry { record, plan, .. }| Vitals {
             record,
+            spent_below: plan.spent_below,
             limits: plan.limits,
             deadline: None,
         });
