@@ -140,6 +140,21 @@ fn ended_tasks_and_old_lines_are_forgotten() {
 }
 
 #[test]
+fn a_scrolled_transcript_stands_still_until_it_is_followed_again() {
+    let mut scene = Scene::new(80, 24, night());
+    scene.hear_events((0..100).map(|n| EventKind::Text { text: format!("step {n}.") }));
+    scene.keys("\ng");
+    scene.hear(Piece::Unreadable("the newest".into()));
+    let screen = scene.screen();
+    assert!(
+        screen.contains("step 0.") && screen.contains("step 15.") && !screen.contains("the newest"),
+        "{screen}"
+    );
+    scene.keys("G");
+    assert!(scene.screen().contains("the newest"));
+}
+
+#[test]
 fn a_late_piece_of_another_tasks_transcript_is_dropped() {
     let mut scene = Scene::new(80, 24, night());
     let earlier = scene.app.subject.unwrap();

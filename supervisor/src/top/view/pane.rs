@@ -20,19 +20,19 @@ use crate::top::transcript::{Entry, Tone};
 
 pub fn draw(frame: &mut Frame, mut area: Rect, app: &App) {
     let rule = take_top(&mut area, 1);
-    frame.render_widget(Block::new().borders(Borders::TOP).border_style(DIM), rule);
-    let place = Line::from(place(app)).not_dim().right_aligned();
+    frame.render_widget(Block::new().borders(Borders::TOP), rule);
+    let place = Line::from(place(app)).right_aligned();
     let title_room = Rect { width: rule.width.saturating_sub(place.width() as u16), ..rule };
     frame.render_widget(place, rule);
     let Some(task) = app.selected() else { return };
     let record = task.record();
     let title = [
-        "─".dim(),
+        "─".into(),
         format!(" {} ", record.id).fg(ACCENT).bold(),
         standing(task, app),
         format!(" {} ", safe(&record.description)).bold(),
     ];
-    put(frame, title_room, Line::from_iter(title).not_dim());
+    put(frame, title_room, Line::from_iter(title));
 
     area = Rect { x: area.x + 1, width: area.width.saturating_sub(1), ..area };
     let message = record.message.iter().flat_map(|message| wrap(&safe(message), area.width.into()));
@@ -43,17 +43,21 @@ pub fn draw(frame: &mut Frame, mut area: Rect, app: &App) {
         put(frame, take_top(&mut area, 1), line);
     }
 
-    let newest_first = app.transcript.lines.iter().rev().skip(app.transcript.scrolled);
-    let lines = newest_first.flat_map(|entry| entry_lines(entry, app, area.width.into()).into_iter().rev());
-    let lines: Vec<_> = lines.take(area.height.into()).collect();
-    lines.into_iter().rev().zip(area.rows()).for_each(|(line, row)| put(frame, row, line));
+    let (entries, height) = (&app.transcript.lines, area.height.into());
+    let drawn = |entry| entry_lines(entry, app, area.width.into());
+    let end = entries.len().saturating_sub(app.transcript.scrolled);
+    let before: Vec<_> =
+        entries.range(..end).rev().flat_map(|entry| drawn(entry).into_iter().rev()).take(height).collect();
+    // Scrolled to its beginning, it is filled with what follows.
+    let lines = before.into_iter().rev().chain(entries.range(end..).flat_map(drawn));
+    lines.zip(area.rows()).for_each(|(line, row)| put(frame, row, line));
 }
 
 /// Where the view is, and how the table is arranged.
 fn place(app: &App) -> Vec<Span<'static>> {
     if app.is_zoomed {
         let newer = Some(app.transcript.scrolled).filter(|&lines| lines > 0);
-        return newer.map(|lines| format!(" {lines} newer lines ").yellow()).into_iter().collect();
+        return newer.map(|lines| format!(" {lines} lines back ").yellow()).into_iter().collect();
     }
     let (arrangement, shown) = (&app.arrangement, app.rows.iter().filter_map(Row::task).count());
     let filter = Some(&arrangement.filter).filter(|filter| !filter.is_empty());
