@@ -95,7 +95,7 @@ impl Home {
     pub fn create(&self) -> Result<()> {
         self.check()?;
         let create = || {
-            for folder in [self.logs(), self.spools(), self.endings()] {
+            for folder in [self.logs(), self.spools(), self.endings(), self.handouts()] {
                 DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
             }
             match fs::metadata(&self.root)?.mode() {
@@ -157,6 +157,24 @@ impl Home {
 
     pub fn spool(&self, id: SpoolId) -> PathBuf {
         self.spools().join(format!("{:016x}", id.0))
+    }
+
+    pub fn worktrees(&self) -> PathBuf {
+        self.root.join("worktrees")
+    }
+
+    pub fn scratches(&self) -> PathBuf {
+        self.root.join("tmp")
+    }
+
+    /// A sandboxed run's `TMPDIR`.
+    pub fn scratch(&self, id: RunId) -> PathBuf {
+        self.scratches().join(format!("{}.{}", id.task, id.run))
+    }
+
+    /// Files that runners hand to their programs.
+    pub fn handouts(&self) -> PathBuf {
+        self.root.join("handouts")
     }
 
     pub fn endings(&self) -> PathBuf {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::isolation::Isolation;
 use crate::limits::{Key, Limits};
 use crate::os::{ProcessId, Tag};
 use crate::units::{Timestamp, Usd};
@@ -34,6 +35,8 @@ pub struct Launch {
     pub input: Bytes,
     /// The program, then its fallbacks.
     pub programs: Vec<Program>,
+    #[serde(default)]
+    pub isolation: Isolation,
 }
 
 impl Launch {
@@ -191,6 +194,8 @@ pub struct Tally {
     pub output_bytes: u64,
     pub dropped_bytes: u64,
     pub cpu_ms: Option<u64>,
+    /// What it was stopped for using.
+    pub memory_bytes: Option<u64>,
     /// What the agent needs to take its conversation up again.
     pub checkpoint: Option<String>,
     /// It is of this run. An earlier run's knows nothing of what this one has done.

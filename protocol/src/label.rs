@@ -19,6 +19,14 @@ pub fn for_model(task: &Task) -> String {
     if !record.denied_tools.is_empty() {
         let _ = writeln!(body, "Denied tools: {}", harmless(&record.denied_tools.join(", ")));
     }
+    if let Some(worktree) = &record.worktree {
+        let _ = writeln!(
+            body,
+            "Worktree: {}, kept if changed; `subvisor diff {}` prints the patch",
+            harmless(&worktree.path),
+            record.id
+        );
+    }
     match &task.result {
         Some(result) if !result.text.is_empty() => body.extend(["\n", result.text.trim_end_matches('\n')]),
         _ => body.push_str("\n(no output)"),

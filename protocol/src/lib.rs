@@ -19,6 +19,7 @@ mod event;
 pub mod greeting;
 mod home;
 mod ids;
+pub mod isolation;
 pub mod job;
 pub mod label;
 pub mod limits;

@@ -113,6 +113,8 @@ keys! {
         "What a task may cost together with its descendants.";
     MaxTokens "maxTokens": Count, Task, None, min 1, off true,
         "Input and output tokens of a task together with its descendants.";
+    MaxMemoryBytes "maxMemoryBytes": Bytes, Task, None, min MIB, off true,
+        "The memory of a task's whole tree. Pages that its processes share count once.";
     MaxRetries "maxRetries": Count, Task, Some(2), min 0, off false,
         "Further attempts after a rate limit or an outage.";
     RetryDelay "retryDelayMs": Millis, Task, Some(SECOND), min 100, off false,

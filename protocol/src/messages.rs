@@ -223,6 +223,8 @@ pub enum Reply {
     Done,
     /// One for each task of the submission, in order.
     Accepted(Vec<Accepted>),
+    /// As `Accepted`, with what the caller should be told.
+    Warned(Vec<Accepted>, Vec<String>),
     Watching(Vec<RunId>),
     Tasks(Vec<Task>),
     /// `pending` is what the turn still waits for; beside results, only the first of it.

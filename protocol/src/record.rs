@@ -133,7 +133,10 @@ impl Usage {
 pub struct Worktree {
     pub path: String,
     pub branch: String,
+    /// The commit that it began at.
     pub base: String,
+    /// The git folder that it shares with the checkout.
+    pub repository: String,
 }
 
 /// One run of a task, without its result.
@@ -154,6 +157,8 @@ pub struct Record {
     pub key: Option<String>,
     pub cwd: String,
     pub worktree: Option<Worktree>,
+    #[serde(default)]
+    pub sandbox: bool,
     pub status: Status,
     pub reason: Option<Reason>,
     pub message: Option<String>,

@@ -102,6 +102,10 @@ pub struct TaskSpec {
     /// An unfinished or completed task of the session with this key is given back instead.
     pub key: Option<String>,
     pub limits: Limits,
+    /// Run in a new git worktree, from HEAD. A role that asks for one gets it either way.
+    pub worktree: bool,
+    /// Write only in the task's folder. A role that asks for this gets it either way.
+    pub sandbox: bool,
 }
 
 impl TaskSpec {
@@ -126,6 +130,8 @@ impl From<Work> for TaskSpec {
             scope: None,
             key: None,
             limits: Limits::default(),
+            worktree: false,
+            sandbox: false,
         }
     }
 }

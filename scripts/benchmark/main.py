@@ -55,6 +55,14 @@ def parent(rig: Rig) -> Iterator[Row]:
     yield "`hook` with nothing owed", milliseconds(hooks), "", ""
 
 
+def sandbox(rig: Rig) -> Iterator[Row]:
+    (rig.folder / "work").mkdir()
+    run = partial(rig.subvisor.seconds, "run", "--cwd", str(rig.folder / "work"))
+    inside, plain = interleaved(500, lambda: run("--sandbox", "--", "/bin/true"), lambda: run("--", "/bin/true"))
+    more = (statistics.median(inside) - statistics.median(plain)) * 1000
+    yield "`/bin/true` with `--sandbox`", milliseconds(inside), f"without: {milliseconds(plain)}", f"{more:+.2f} ms"
+
+
 def tsp_job(rig: Rig, *command: str) -> tuple[str, int]:
     job = rig.tsp.text(*command)
     time.sleep(SETTLE)
@@ -241,6 +249,7 @@ def recovery(rig: Rig) -> Iterator[Row]:
 MEASUREMENTS: list[Callable[[Rig], Iterator[Row]]] = [
     start,
     parent,
+    sandbox,
     kill,
     stop,
     batch,

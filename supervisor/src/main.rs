@@ -14,6 +14,7 @@ mod server;
 mod setup;
 mod store;
 mod top;
+mod worktree;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -41,6 +42,7 @@ fn hidden_verb(args: &[OsString]) -> Option<i32> {
                 (mode.to_str()?.parse().ok()?, lock.first().and_then(|fd| fd.to_str()?.parse().ok()));
             block_on(life::serve(&home(root, config), mode, lock)).flatten()
         }
+        ("worktree", []) => worktree::do_errand().map_err(|e| Code::Unavailable.because(e)),
         ("scripted", []) => return Some(subvisor_worker::scripted::play()),
         ("compatibility", []) => {
             writeln!(std::io::stdout(), "{}", life::compatibility()).map_err(|e| Code::Unavailable.because(e))

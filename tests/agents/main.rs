@@ -17,5 +17,7 @@ mod recordings;
 mod retention;
 mod retries;
 mod runners;
+mod sandbox;
 mod sessions;
 mod support;
+mod worktrees;

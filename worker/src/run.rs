@@ -6,13 +6,14 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use subvisor_protocol::job::{AttemptId, Ending, Job, MAX_UNREAD_MESSAGES, Report, Verdict};
-use subvisor_protocol::limits::Limits;
+use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::os::ProcessId;
-use subvisor_protocol::units::Timestamp;
-use subvisor_protocol::{CallId, EventKind, Home, Status, Step};
+use subvisor_protocol::units::{Timestamp, show_size};
+use subvisor_protocol::{CallId, EventKind, Home, Reason, Status, Step};
 
 use crate::agent::{Agent, Surroundings};
 use crate::ladder::Ladder;
+use crate::memory::MemoryGuard;
 use crate::os::{self, Change, Children, Interests, tree};
 use crate::outcome::{self, Refusal};
 use crate::output::{Output, Relay};
@@ -62,6 +63,7 @@ pub struct Run {
     agent: Option<Agent>,
     version_check: Option<VersionCheck>,
     around: Surroundings,
+    memory: Option<MemoryGuard>,
     ladder: Ladder,
     halt: Option<Halt>,
 }
@@ -87,6 +89,7 @@ impl Run {
         };
         Ok(Self {
             id: job.id,
+            memory: MemoryGuard::new(&job.limits),
             limits: job.limits,
             worker,
             pid,
@@ -115,7 +118,7 @@ impl Run {
     pub fn set_limits(&mut self, limits: Limits) {
         self.around.reporter.set_limits(&limits);
         self.agent.iter_mut().for_each(|agent| agent.set_limits(&limits, &mut self.around));
-        self.limits = limits;
+        (self.memory, self.limits) = (MemoryGuard::new(&limits), limits);
     }
 
     pub fn interests<'a>(&'a self, interests: &mut Interests<'a, Ready>) {
@@ -129,7 +132,9 @@ impl Run {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        self.ladder.deadline().into_iter().chain(self.agent.as_ref().and_then(Agent::deadline)).min()
+        let (agent, memory) =
+            (self.agent.as_ref().and_then(Agent::deadline), self.memory.as_ref().map(MemoryGuard::deadline));
+        [self.ladder.deadline(), agent, memory].into_iter().flatten().min()
     }
 
     pub fn transfer(&mut self, pipe: Pipe) {
@@ -289,12 +294,23 @@ impl Run {
                 self.ladder.climb(self.limits.grace(), self.limits.grace().min(LEFTOVER_TERM));
             }
         }
+        self.guard_memory();
         if self.halt.is_none() && self.around.reporter.state.verdict.is_some() {
             self.climb(self.limits.grace());
         }
         let before = self.ladder.signalled();
         self.ladder.advance();
         self.note_step(before);
+    }
+
+    fn guard_memory(&mut self) {
+        let Some(excess) = self.memory.as_mut().and_then(|guard| guard.check(self.worker)) else { return };
+        let (used, limit) = (show_size(excess.bytes), self.limits.cite(Key::MaxMemoryBytes));
+        self.condemn(Reason::Memory.because(format!("Its processes used {used}; {limit}.")));
+        self.around.reporter.state.tally.memory_bytes.get_or_insert(excess.bytes);
+        if excess.is_dire {
+            self.kill();
+        }
     }
 
     /// Reads all that the empty tree has left. An agent's stream that made no sense is followed by

@@ -40,7 +40,7 @@ pub fn blank(home: &Home, place: Spooled) -> io::Result<()> {
     file.write_all_at(&vec![b' '; place.private_bytes.unwrap_or(0)], place.offset)
 }
 
-pub(crate) fn read(home: &Home, place: Spooled) -> io::Result<(World, Launch)> {
+pub fn read(home: &Home, place: Spooled) -> io::Result<(World, Launch)> {
     fn line<T: DeserializeOwned>(file: &mut impl BufRead) -> io::Result<T> {
         let mut line = Vec::new();
         file.read_until(b'\n', &mut line)?;

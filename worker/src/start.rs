@@ -15,6 +15,7 @@ use crate::agent::Agent;
 use crate::feed::Feed;
 use crate::outcome::Refusal;
 use crate::output::Secrets;
+use crate::place::Place;
 use crate::runner::{self, Brief, Invocation};
 use crate::{os, spool};
 
@@ -44,7 +45,9 @@ pub fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<Started, 
     let secrets = Secrets::among(launch.variables(world, program));
     let mut env = BTreeMap::new();
     env.extend(launch.variables(world, program));
-    let (invocation, agent) = brief(home, job, launch, program, &env)?;
+    let place = Place::prepare(home, job.id.run, launch)?;
+    place.adjust(&mut env);
+    let (invocation, agent) = brief(home, job, launch, program, &place, &env)?;
     env.extend(&invocation.env);
 
     let (stdin, feed) = match stdin {
@@ -57,17 +60,18 @@ pub fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<Started, 
     let ((out, stdout), (err, stderr)) = (capture()?, capture()?);
     let streams = [stdin.as_ref().map(AsFd::as_fd), Some(stdout.as_fd()), Some(stderr.as_fd())];
     let cli = program.runner.and_then(|runner| runner::definition(runner).cli.as_ref());
-    let pid =
-        os::spawn(&invocation.argv, &env, &launch.cwd, &world.inheritance, streams).map_err(|error| {
+    let pid = os::spawn(&invocation.argv, &env, &place.cwd, &world.inheritance, &place.sandbox, streams)
+        .map_err(|error| {
             let shown = |bytes: &Bytes| secrets.mask(&bytes.lossy()).into();
-            let mut refusal = Refusal::of_spawn(error, &shown(&invocation.argv[0]), &shown(&launch.cwd));
+            let mut refusal = Refusal::of_spawn(error, &shown(&invocation.argv[0]), &shown(&place.cwd));
             if let Some(cli) = cli.filter(|_| refusal.exit_code == 127) {
                 refusal.message += &format!(" Install {} with `npm install -g {}`.", cli.title, cli.package);
             }
             refusal
         })?;
 
-    let version_check = cli.map(|_| VersionCheck::new(world, launch, program, &env));
+    let version_check =
+        cli.map(|_| VersionCheck::new(world, &place, program, &env)).transpose().ok().flatten();
     let mut feed = Feed::new(feed);
     feed.push(invocation.stdin);
     if !invocation.keep_stdin_open {
@@ -81,6 +85,7 @@ fn brief(
     job: &Job,
     launch: &Launch,
     program: &Program,
+    place: &Place,
     env: &BTreeMap<&Bytes, &Bytes>,
 ) -> Result<(Invocation, Option<Agent>), Refusal> {
     let Some(runner) = program.runner else {
@@ -96,7 +101,8 @@ fn brief(
         budget: limits.get(Key::MaxCostUsd).map(|cap| Usd(cap.saturating_sub(spent.0))),
         has_fallback: job.has_fallback && tally.tool_calls == 0,
         has_called_tools: tally.tool_calls > 0,
-        cwd: launch.cwd.as_os_str().as_ref(),
+        cwd: place.cwd.as_os_str().as_ref(),
+        is_sandboxed: !place.sandbox.is_empty(),
         env,
         home,
     };
@@ -119,19 +125,26 @@ pub struct VersionCheck {
     argv: Vec<Bytes>,
     env: Vec<(Bytes, Bytes)>,
     cwd: Bytes,
+    sandbox: Vec<OwnedFd>,
     inheritance: Inheritance,
     answer: Option<File>,
 }
 
 impl VersionCheck {
-    fn new(world: &World, launch: &Launch, program: &Program, env: &BTreeMap<&Bytes, &Bytes>) -> Self {
-        Self {
+    fn new(
+        world: &World,
+        place: &Place,
+        program: &Program,
+        env: &BTreeMap<&Bytes, &Bytes>,
+    ) -> std::io::Result<Self> {
+        Ok(Self {
             argv: program.argv.iter().cloned().chain(["--version".into()]).collect(),
             env: env.iter().map(|(&name, &value)| (name.clone(), value.clone())).collect(),
-            cwd: launch.cwd.clone(),
+            cwd: place.cwd.clone(),
+            sandbox: place.sandbox.iter().map(OwnedFd::try_clone).collect::<Result<_, _>>()?,
             inheritance: world.inheritance.clone(),
             answer: None,
-        }
+        })
     }
 
     /// False if it was asked before, or cannot start.
@@ -141,7 +154,15 @@ impl VersionCheck {
         };
         self.answer = Some(answer);
         let env = self.env.iter().map(|(name, value)| (name, value)).collect();
-        os::spawn(&self.argv, &env, &self.cwd, &self.inheritance, [None, Some(stdout.as_fd()), None]).is_ok()
+        os::spawn(
+            &self.argv,
+            &env,
+            &self.cwd,
+            &self.inheritance,
+            &self.sandbox,
+            [None, Some(stdout.as_fd()), None],
+        )
+        .is_ok()
     }
 
     /// The first line that it printed, if it was asked.

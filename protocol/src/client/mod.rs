@@ -84,7 +84,13 @@ impl Client {
 
     /// Starts a task in the background, in this process's folder and environment.
     pub async fn start(&self, spec: TaskSpec) -> Result<RunId> {
-        Ok(self.submit(vec![spec], false, None, Vec::new()).await?.accepted()[0].run)
+        Ok(self.start_with_warnings(spec).await?.0)
+    }
+
+    /// As [`Self::start`], with [`Watch::warnings`].
+    pub async fn start_with_warnings(&self, spec: TaskSpec) -> Result<(RunId, Vec<String>)> {
+        let watch = self.submit(vec![spec], false, None, Vec::new()).await?;
+        Ok((watch.accepted()[0].run, watch.warnings().into()))
     }
 
     /// Runs a task to its end and takes delivery of its result. It stops if this process dies.

@@ -14,6 +14,7 @@ pub struct Watch {
     line: Line,
     until: Until,
     accepted: Vec<Accepted>,
+    warnings: Vec<String>,
     remaining: BTreeSet<RunId>,
     unacknowledged: Vec<RunId>,
 }
@@ -21,22 +22,29 @@ pub struct Watch {
 impl Watch {
     pub(super) async fn open(mut line: Line, request: Request, until: Until) -> Result<Self> {
         let in_background = matches!(&request, Request::Submit(submission) if !submission.foreground);
-        let accepted = match line.call(request).await? {
-            Reply::Accepted(accepted) => accepted,
+        let (accepted, warnings) = match line.call(request).await? {
+            Reply::Accepted(accepted) => (accepted, Vec::new()),
+            Reply::Warned(accepted, warnings) => (accepted, warnings),
             reply => {
-                unpack!(reply, Reply::Watching(runs) => runs.into_iter().map(|run| Accepted { run, fresh: false }).collect())?
+                let runs = unpack!(reply, Reply::Watching(runs) => runs)?;
+                (runs.into_iter().map(|run| Accepted { run, fresh: false }).collect(), Vec::new())
             }
         };
         if in_background {
             line.put_back();
         }
         let remaining = accepted.iter().map(|each| each.run).collect();
-        Ok(Self { line, until, accepted, remaining, unacknowledged: Vec::new() })
+        Ok(Self { line, until, accepted, warnings, remaining, unacknowledged: Vec::new() })
     }
 
     /// The runs, in the order in which they were named.
     pub fn accepted(&self) -> &[Accepted] {
         &self.accepted
+    }
+
+    /// What was not done as asked, or as the caller may expect.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     /// The runs that [`Self::next`] has not given yet.

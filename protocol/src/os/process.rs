@@ -31,6 +31,7 @@ pub struct Stat {
     pub threads: u64,
     /// Clock ticks of CPU time, with those of the children that it has reaped.
     pub cpu_ticks: u64,
+    pub resident_pages: u64,
 }
 
 impl Stat {
@@ -47,7 +48,7 @@ impl Stat {
     fn parse(pid: i32, line: &[u8]) -> Option<Self> {
         // The name in brackets can hold anything, brackets and spaces too.
         let after_name = line.rsplit(|&byte| byte == b')').next()?;
-        let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_ascii_whitespace().take(20).collect();
+        let fields: Vec<_> = str::from_utf8(after_name).ok()?.split_ascii_whitespace().take(22).collect();
         // Numbered as in proc(5).
         let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
         let threads = number(20)?;
@@ -58,6 +59,7 @@ impl Stat {
             is_dead: matches!(fields[0], "Z" | "X") && threads <= 1,
             threads,
             cpu_ticks: (14..=17).map(number).sum::<Option<u64>>()?,
+            resident_pages: number(24)?,
         })
     }
 }

@@ -55,6 +55,8 @@ struct Line {
     model: Option<String>,
     permissions: Option<Permissions>,
     scope: Option<Scope>,
+    worktree: Option<bool>,
+    sandbox: Option<bool>,
     set: Option<Value>,
     timeout: Option<Value>,
     #[serde(alias = "max-tool-calls", alias = "max_tool_calls")]
@@ -80,6 +82,7 @@ impl Args {
         };
         let mut attendant = Attendant::new()?;
         let mut watch = attendant.or_exit(context.client.batch(specs, batch)).await?;
+        watch.warnings().iter().for_each(print::note);
         let mut report = Report::new(lines.len(), context.json);
         watch
             .accepted()
@@ -222,6 +225,8 @@ fn spec(text: &str) -> Result<TaskSpec, String> {
         model: line.model,
         permissions: line.permissions,
         scope: line.scope,
+        worktree: line.worktree.unwrap_or_default(),
+        sandbox: line.sandbox.unwrap_or_default(),
         set: pairs("set", line.set)?
             .iter()
             .map(|(key, value)| parse_setting(&format!("{key}={value}")).map_err(|error| error.message))

@@ -3,6 +3,7 @@
 mod attend;
 mod batch;
 mod config;
+mod diff;
 mod doctor;
 mod events;
 mod hook;
@@ -84,6 +85,7 @@ enum Verb {
     Wait(wait::Args),
     Stop(stop::Args),
     Set(set::Args),
+    Diff(diff::Args),
     Join(join::Args),
     Turn(session::TurnArgs),
     Session(session::Args),
@@ -213,6 +215,7 @@ async fn dispatch(cli: Cli) -> Outcome {
         Verb::Wait(verb) => verb.run(context).await,
         Verb::Stop(verb) => verb.run(context).await,
         Verb::Set(verb) => verb.run(context).await,
+        Verb::Diff(verb) => verb.run(context).await,
         Verb::Join(verb) => verb.run(context).await,
         Verb::Turn(verb) => verb.run(context).await,
         Verb::Session(verb) => verb.run(context).await,

@@ -36,6 +36,12 @@ pub struct Options {
     /// With `session`, the task is neither joined nor cancelled with its turn
     #[arg(long, value_parser = choice::<Scope>())]
     pub scope: Option<Scope>,
+    /// Run in a new git worktree, on a branch from HEAD
+    #[arg(long)]
+    pub worktree: bool,
+    /// Let it write only in its folder, its own TMPDIR and its agent's state
+    #[arg(long)]
+    pub sandbox: bool,
     /// Set a limit, such as graceMs=2s; `subvisor config show` lists them
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     pub set: Vec<Setting>,
@@ -61,6 +67,8 @@ impl Options {
             model: self.model,
             permissions: self.permissions,
             scope: self.scope,
+            worktree: self.worktree,
+            sandbox: self.sandbox,
             limits: self
                 .set
                 .into_iter()

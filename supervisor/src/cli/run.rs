@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use indicatif::ProgressBar;
@@ -126,7 +126,8 @@ async fn start(context: &Context, spec: TaskSpec, in_background: bool, stdin: Op
     if !in_background {
         return foreground(context, spec, stdin).await;
     }
-    let run = context.client.start(spec).await?;
+    let (run, warnings) = context.client.start_with_warnings(spec).await?;
+    warnings.iter().for_each(print::note);
     match context.json {
         true => print::json(&context.client.show(run).await?.task.flat())?,
         false => print::line(run.task)?,
@@ -146,6 +147,7 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
     }
     let mut attendant = Attendant::new()?;
     let mut watch = attendant.or_exit(context.client.attend(spec, streams)).await?;
+    watch.warnings().iter().for_each(print::note);
     let (accepted, owned, unwritable) = (watch.accepted()[0], attend::owned(&watch), Notify::new());
 
     let copies = async {
@@ -181,6 +183,9 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
     let is_plain = |reason| reason == Reason::Exit || reason == Reason::Stopped && lost_reader;
     if !context.json && (!record.reason.is_none_or(is_plain) || !record.survivors.is_empty()) {
         print::note(print::summary(record));
+    }
+    if !context.json && record.worktree.as_ref().is_some_and(|worktree| Path::new(&worktree.path).exists()) {
+        print::note(format_args!("`subvisor diff {}` gives its changes", record.id));
     }
     Ok(exit_code(record))
 }

@@ -141,7 +141,11 @@ fn facts(record: &Record, deadline: Option<Deadline>) -> Vec<(&'static str, Opti
             ]),
         ),
         ("parent", record.parent.map(|parent| parent.to_string())),
-        ("folder", Some(record.cwd.clone())),
+        ("folder", list([Some(record.cwd.clone()), record.sandbox.then(|| "sandboxed".into())])),
+        (
+            "worktree",
+            record.worktree.as_ref().map(|worktree| format!("{}, from {}", worktree.branch, worktree.base)),
+        ),
         (
             "time",
             list([

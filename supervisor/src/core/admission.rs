@@ -232,7 +232,7 @@ impl Core {
         plan.needs_streams = !admission.streams.is_empty();
         plan.queued = self.now.tick;
         plan.spool = if let Source::Spooled(place) = source { Some(place) } else { None };
-        let agent = plan.candidates.first();
+        let (agent, checkout) = (plan.candidates.first(), plan.isolation.worktree.as_ref());
         let record = Record {
             id: run.task,
             turn: self.open_session(&session).state.turn,
@@ -246,8 +246,10 @@ impl Core {
             model: agent.and_then(|agent| agent.model.clone()),
             description,
             key,
-            cwd,
-            worktree: None,
+            cwd: checkout
+                .map_or(cwd, |checkout| checkout.folder(&self.home, run.task).to_string_lossy().into()),
+            worktree: checkout.map(|checkout| checkout.worktree(&self.home, run.task)),
+            sandbox: plan.isolation.is_sandboxed(),
             status: Status::Pending,
             reason: None,
             message: None,

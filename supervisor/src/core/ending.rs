@@ -8,7 +8,7 @@ use subvisor_protocol::{Code, EventKind, Reason, Record, SessionName, Status, Ta
 use super::storing::Then;
 use super::task::{End, Stop};
 use super::time::Timer;
-use super::{Core, Entry, State};
+use super::{Core, Effect, Entry, State};
 
 /// The event that says so, unless the record does already.
 pub(super) fn show_stopping(record: &mut Record, verdict: &Verdict) -> Option<EventKind> {
@@ -130,11 +130,12 @@ impl Core {
         self.finish(id);
     }
 
-    /// Makes a closing run terminal and frees its slot, once its nested tasks have ended.
+    /// Makes a closing run terminal and frees its slot, once its nested tasks have ended and its
+    /// worktree is tidied.
     pub(super) fn finish(&mut self, id: TaskId) {
         let is_closing =
             self.tasks.get(&id).is_some_and(|task| matches!(task.entry.state, State::Closing { .. }));
-        if !is_closing || !self.nested(id).is_empty() {
+        if !is_closing || !self.nested(id).is_empty() || !self.tidy(id) {
             return;
         }
         self.vacate(id);
@@ -165,6 +166,7 @@ impl Core {
         self.journal.then(Then::Announce(run));
         task.end = Some(End { task: Task { record, result: Some(ending.result) }, announced: false }.into());
         task.streams.clear();
+        self.effects.extend(task.entry.record.sandbox.then_some(Effect::RemoveScratch(run)));
         let (spool, batch) = (task.entry.plan.spool.take(), task.entry.batch());
         spool.into_iter().for_each(|place| self.release_spool(place));
         batch.into_iter().for_each(|call| self.leave_batch(call));

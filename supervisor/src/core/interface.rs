@@ -7,7 +7,7 @@ use subvisor_protocol::limits::Limits;
 use subvisor_protocol::messages::{Batch, Control, Reply, Target};
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::units::Timestamp;
-use subvisor_protocol::{CallId, EventKind, Result, RunId, Scope, SessionName, Task, TaskId};
+use subvisor_protocol::{CallId, EventKind, Result, RunId, Scope, SessionName, Task, TaskId, Worktree};
 
 use super::{BatchState, Debt, Entry, Plan, SessionState, Settings};
 
@@ -32,6 +32,8 @@ pub enum Input {
     Ended(WorkerId, Box<Ending>),
     Exited(ProcessId),
     Buried(WorkerId, Box<Remains>),
+    Furnished(RunId, Result<()>),
+    Tidied(RunId),
     Committed(Result<()>),
     Pruned(Pruned),
     Configured(Settings),
@@ -49,6 +51,10 @@ pub enum Effect {
     Watch(ProcessId),
     /// Kill a worker and its tree, and collect what it left.
     Bury(Grave),
+    MakeWorktree(Box<Workspace>),
+    /// Give up making it, and remove it if nothing in it has changed.
+    TidyWorktree(Box<Workspace>),
+    RemoveScratch(RunId),
     /// All or nothing. There is one at a time.
     Commit(Box<Changes>),
     Recall(ConnId, Query),
@@ -174,6 +180,15 @@ pub struct Stored {
     pub batches: Vec<(CallId, BatchState)>,
     /// The machine has restarted, so no stored process or tick means anything any more.
     pub rebooted: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Workspace {
+    pub run: RunId,
+    pub worktree: Worktree,
+    pub subfolder: String,
+    /// It holds the caller's environment, which git needs.
+    pub spool: Option<Spooled>,
 }
 
 #[derive(Clone, Debug)]

@@ -26,6 +26,7 @@ mod task;
 mod time;
 mod views;
 mod watches;
+mod workspaces;
 
 #[cfg(test)]
 mod tests;
@@ -35,7 +36,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use subvisor_protocol::job::SpoolId;
 use subvisor_protocol::metrics::Metrics;
 use subvisor_protocol::os::ProcessId;
-use subvisor_protocol::{CallId, Reason, SessionName, TaskId};
+use subvisor_protocol::{CallId, Home, Reason, SessionName, TaskId};
 
 pub use interface::*;
 pub use ledger::Debt;
@@ -57,6 +58,8 @@ use task::Live;
 use time::{Timer, Timers};
 
 pub struct Core {
+    /// Only to name paths by.
+    home: Home,
     now: Now,
     settings: Settings,
     /// Every id from the first to the next was a task once.
@@ -106,6 +109,8 @@ impl Core {
             Input::Ended(worker, ending) => self.attempt_ended(worker, *ending),
             Input::Exited(process) => self.exited(process),
             Input::Buried(worker, remains) => self.buried(worker, *remains),
+            Input::Furnished(run, outcome) => self.furnished(run, outcome),
+            Input::Tidied(run) => self.tidied(run),
             Input::Committed(outcome) => self.committed(outcome),
             Input::Pruned(pruned) => self.pruned(pruned),
             Input::Configured(settings) => self.configure(settings),

@@ -2,7 +2,7 @@
 
 use subvisor_protocol::job::Verdict;
 use subvisor_protocol::metrics::Metrics;
-use subvisor_protocol::{EventKind, Reason};
+use subvisor_protocol::{EventKind, Home, Reason};
 
 use super::budgets::Batch;
 use super::housekeeping::Lifecycle;
@@ -16,10 +16,18 @@ pub fn rebooted() -> Verdict {
 }
 
 impl Core {
-    pub fn recover(stored: Stored, settings: Settings, pid: i32, leaves_when_idle: bool, now: Now) -> Self {
+    pub fn recover(
+        home: Home,
+        stored: Stored,
+        settings: Settings,
+        pid: i32,
+        leaves_when_idle: bool,
+        now: Now,
+    ) -> Self {
         let sessions =
             stored.sessions.into_iter().map(|(name, state)| (name, Session { state, unfinished: [].into() }));
         let mut core = Self {
+            home,
             now,
             settings,
             first_id: stored.first_id,

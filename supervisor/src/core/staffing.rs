@@ -55,6 +55,7 @@ impl Core {
     pub(super) fn staff_up(&mut self) {
         while let Some(&id) = self.staff.granted.front() {
             match self.waiting_source(id) {
+                Some(_) if !self.furnish(id) => {}
                 Some(_) if self.staff.idle.is_empty() => break,
                 Some(source) => self.assign(id, source),
                 None => {}

@@ -224,6 +224,9 @@ impl Core {
             self.journal.next.then.retain(|then| !is_its(then));
         }
         self.cancel_debt(run);
+        // It ends at once, so its worktree is tidied behind its back.
+        self.tidy(id);
+        self.tidied(run);
         if self.tasks.get(&id).is_some_and(|task| task.end.is_none()) {
             self.close(id, Some(Reason::SpawnFailed.because(error.message.clone())), Ending::default());
         }

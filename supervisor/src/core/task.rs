@@ -4,6 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use subvisor_protocol::isolation::Isolation;
 use subvisor_protocol::job::{AttemptId, Ending, Spooled, Tally, Verdict, WorkerId};
 use subvisor_protocol::limits::Limits;
 use subvisor_protocol::os::ProcessId;
@@ -12,6 +13,7 @@ use subvisor_protocol::{Bytes, CallId, Permissions, Record, Runner, Task, TaskRe
 use subvisor_worker::runner;
 
 use super::queue::Lane;
+use super::workspaces::Upkeep;
 use super::{ConnId, Row, Tick};
 
 /// One run: what users see of it, what was settled before it began, and how far it has got.
@@ -42,6 +44,7 @@ pub struct Plan {
     /// The most that tasks nested in it may be given.
     pub permissions: Option<Permissions>,
     pub origin: Option<Origin>,
+    pub isolation: Isolation,
     pub checkpoint: Option<String>,
     pub has_checkpointed: bool,
     pub queued: Tick,
@@ -167,6 +170,7 @@ pub struct Live {
     pub end: Option<Box<End>>,
     /// The core's revision at its latest change.
     pub revision: u64,
+    pub upkeep: Upkeep,
 }
 
 pub struct End {
@@ -184,6 +188,7 @@ impl Live {
             messages: Vec::new(),
             end: None,
             revision: 0,
+            upkeep: Upkeep::Unknown,
         }
     }
 
@@ -247,6 +252,7 @@ impl Entry {
             output_bytes: record.output_bytes,
             dropped_bytes: record.dropped_bytes,
             cpu_ms: record.cpu_ms,
+            memory_bytes: record.memory_bytes,
             checkpoint: self.plan.checkpoint.clone(),
             has_checkpointed: self.plan.has_checkpointed,
         }
@@ -263,6 +269,7 @@ impl Entry {
         record.output_bytes = tally.output_bytes;
         record.dropped_bytes = tally.dropped_bytes;
         record.cpu_ms = tally.cpu_ms;
+        record.memory_bytes = tally.memory_bytes;
         self.plan.checkpoint = tally.checkpoint;
         self.plan.has_checkpointed = tally.has_checkpointed;
     }

@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
+use subvisor_protocol::isolation::Isolation;
 use subvisor_protocol::job::WorkerId;
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::messages::{Deadline, SupervisorStatus, Target, Vitals};
 use subvisor_protocol::metrics::Metrics;
 use subvisor_protocol::os::{ProcessId, Tag};
-use subvisor_protocol::{Code, Error, Permissions, Record, Result, SessionName, Status, TaskId};
+use subvisor_protocol::{Code, Error, Permissions, Record, Result, RunId, SessionName, Status, TaskId};
 
 use super::task::Live;
 use super::{Caller, Core, Row};
@@ -20,6 +21,7 @@ pub struct Context {
     pub permissions: Option<Permissions>,
     /// What a task or batch above it has a budget for.
     pub caps: Vec<Key>,
+    pub parent: Option<(RunId, Isolation)>,
     /// How long a model's call will wait for the task, before it leaves it in the background.
     pub awaited_for: Option<Duration>,
 }
@@ -68,6 +70,7 @@ impl Core {
             limits: above().map(|entry| entry.plan.limits.clone()).collect(),
             permissions: above().filter_map(|entry| entry.plan.permissions).min(),
             caps: [Key::MaxCostUsd, Key::MaxTokens].into_iter().filter(is_capped).collect(),
+            parent: above().next().map(|entry| (entry.record.run_id(), entry.plan.isolation.clone())),
             awaited_for: None,
         }
     }

@@ -5,9 +5,9 @@ use nix::unistd::{AccessFlags, access};
 use subvisor_protocol::Home;
 use subvisor_protocol::os::{ProcessId, Tag, own_pid};
 use subvisor_protocol::units::show_size;
-use subvisor_worker::os::tree;
+use subvisor_worker::os::{landlock, tree};
 
-use super::Level::{Problem, Warning};
+use super::Level::{Note, Problem, Warning};
 use super::{Finding, ok};
 
 /// Two streams at their default cap, and the store.
@@ -73,6 +73,18 @@ pub fn kernel() -> Vec<Finding> {
             "room for a tag, to find a tree whose worker was killed",
             Warning,
             "lift the hard limit on file locks (`ulimit -Hx`)",
+        ),
+        feature(
+            landlock::check_kernel().is_ok(),
+            "Landlock, for --sandbox",
+            Note,
+            "use Linux 6.12 or later, with `landlock` in its `lsm=` list",
+        ),
+        feature(
+            landlock::guards_sockets(),
+            "Landlock's rules for Unix sockets, to keep a sandbox from other services",
+            Note,
+            "use a kernel with Landlock ABI 9",
         ),
     ]
 }

@@ -4,6 +4,7 @@ mod hiring;
 mod inbox;
 mod links;
 mod undertaker;
+mod workspaces;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -23,6 +24,7 @@ pub use inbox::Handle;
 use inbox::Message;
 pub use links::serve_worker;
 use undertaker::Undertaker;
+use workspaces::Workspaces;
 
 /// Inputs that share one round of effects. More would make the first of them wait.
 const ROUND: usize = 256;
@@ -44,6 +46,7 @@ pub struct Driver {
     links: HashMap<WorkerId, links::Orders>,
     nursery: Arc<Nursery>,
     undertaker: Undertaker,
+    workspaces: Workspaces,
     latest_event: Arc<watch::Sender<u64>>,
     revision: watch::Sender<u64>,
 }
@@ -57,7 +60,8 @@ impl Driver {
         // Pruning by the defaults, where the file that raises them is merely mistyped, would lose history.
         let settings = config.refresh().unwrap_or_else(crate::core::Settings::keeping_all);
         let mut clock = Clock::new(os::monotonic(), left_out);
-        let core = Core::recover(stored, settings, os::own_pid(), leaves_when_idle, now(&mut clock));
+        let core =
+            Core::recover(home.clone(), stored, settings, os::own_pid(), leaves_when_idle, now(&mut clock));
 
         let (post, inbox) = mpsc::unbounded_channel();
         let (latest_event, events) = watch::channel(0);
@@ -78,6 +82,7 @@ impl Driver {
             links: HashMap::new(),
             nursery: Nursery::new(home).into(),
             undertaker: Undertaker::spawn(handle.clone()).map_err(no_thread)?,
+            workspaces: Workspaces::new(handle.clone()),
             latest_event: latest_event.into(),
             revision,
             handle: handle.clone(),
@@ -191,6 +196,9 @@ impl Driver {
                     });
                 }
                 Effect::Bury(grave) => self.undertaker.bury(grave),
+                Effect::MakeWorktree(workspace) => self.workspaces.make(*workspace),
+                Effect::TidyWorktree(workspace) => self.workspaces.tidy(*workspace),
+                Effect::RemoveScratch(run) => self.workspaces.remove_scratch(run),
                 Effect::Commit(changes) => {
                     // Lets the links write first: the store must not name a worker that was never sent its job.
                     if std::mem::take(&mut gave_orders) {

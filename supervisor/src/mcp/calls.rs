@@ -40,6 +40,13 @@ pub struct Answer {
     pub receipt: Option<Receipt>,
 }
 
+impl Answer {
+    fn noting(mut self, warnings: &[String]) -> Self {
+        self.text.extend(warnings.iter().take(4).flat_map(|warning| ["\n", warning]));
+        self
+    }
+}
+
 impl From<String> for Answer {
     fn from(text: String) -> Self {
         Self { text, ..Self::default() }
@@ -103,6 +110,7 @@ impl Call<'_> {
             cwd: arguments.text("cwd").map(Into::into),
             permissions: arguments.flag("read_only").then_some(Permissions::ReadOnly),
             scope: arguments.choice("scope"),
+            worktree: arguments.flag("worktree"),
             limits: arguments
                 .count("timeout_ms")
                 .map(|millis| (Key::Timeout, Some(millis)))
@@ -113,18 +121,18 @@ impl Call<'_> {
         let patience = self.patience(None);
         let client = self.client.clone().for_tool_calls(patience);
         if self.arguments.flag("run_in_background") {
-            let run = client.start(spec).await?;
+            let (run, warnings) = client.start_with_warnings(spec).await?;
             let next = match client.show(run).await?.task.record.scope {
                 Scope::Turn => "Go on with other work, and call task_join before your final answer.",
                 Scope::Session => "It outlives this turn, and task_wait gives its result.",
             };
-            return Ok(started(run, next));
+            return Ok(started(run, next).noting(&warnings));
         }
         let watch = client.attend(spec, Vec::new()).await?;
-        let id = watch.accepted()[0].run.task;
+        let (id, warnings) = (watch.accepted()[0].run.task, watch.warnings().to_vec());
         let then = "It goes on in the background: call task_wait or task_join for its result.";
         match self.request.ct.run_until_cancelled(self.result_of(watch, patience, then)).await {
-            Some(answer) => answer,
+            Some(answer) => Ok(answer?.noting(&warnings)),
             None => {
                 client.stop(Some(vec![id]), None).await?;
                 // Its caller has given it up, so the turn is not owed its result.

@@ -99,6 +99,7 @@ impl Tool {
                         optional("timeout_ms", Count(1), "Stop it after this many milliseconds"),
                         optional("cwd", Text, "The folder to work in"),
                         optional("read_only", Flag, "Let it change nothing"),
+                        optional("worktree", Flag, "Give it a git worktree of its own, from HEAD"),
                         optional(
                             "scope",
                             OneOf(Scope::VARIANTS),

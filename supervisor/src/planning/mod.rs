@@ -2,17 +2,19 @@
 
 mod bounds;
 mod casting;
+mod isolating;
 mod veiling;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use subvisor_protocol::isolation::Checkout;
 use subvisor_protocol::job::{Launch, Program, Source};
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::messages::MAX_INPUT_BYTES;
 use subvisor_protocol::text::{clip, quote};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Bytes, Code, Error, Permissions, Result, TaskSpec, Work, World};
+use subvisor_protocol::{Bytes, Code, Error, Home, Permissions, Result, TaskSpec, Work, World};
 use subvisor_worker::output::Secrets;
 use subvisor_worker::runner;
 
@@ -31,6 +33,9 @@ pub struct Planner<'a> {
     pub config: &'a Config,
     pub world: &'a World,
     pub context: &'a Context,
+    pub home: &'a Home,
+    /// Where a folder stands in its repository, and whether there are uncommitted changes.
+    pub find_checkout: &'a dyn Fn(&Bytes) -> Result<(Checkout, bool)>,
 }
 
 /// A draft that does not know yet where its launch will be kept.
@@ -70,7 +75,14 @@ impl Planner<'_> {
         programs.iter().try_for_each(|program| self.check_program(program, &limits))?;
 
         let cwd = self.folder(&mut spec, earlier);
-        let launch = Launch { cwd, env: std::mem::take(&mut spec.env), input, programs };
+        let mut launch = Launch {
+            cwd,
+            env: std::mem::take(&mut spec.env),
+            input,
+            programs,
+            isolation: Default::default(),
+        };
+        launch.isolation = self.isolation(&spec, &casts, &launch, earlier, &mut warnings)?;
         let variables = || launch.programs.iter().flat_map(|program| launch.variables(self.world, program));
         let secrets = Secrets::among(variables());
         let shown = |text: &str, max| clip(&secrets.mask(&clip(text, MASKED_BYTES)), max).into_owned();
@@ -113,6 +125,7 @@ impl Planner<'_> {
             permissions: if is_agent { Some(permissions) } else { spec.permissions.map(|_| permissions) },
             checkpoint: earlier.and_then(|earlier| earlier.plan.checkpoint.clone()),
             origin,
+            isolation: launch.isolation.clone(),
             limits,
             ..Plan::default()
         };

@@ -1,7 +1,6 @@
 //! One client's connection: a call, its reply, and the next.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::time::Duration;
 
 use subvisor_protocol::messages::{Call, Reply, Request};
@@ -23,7 +22,7 @@ const FREE_BYTES: usize = 64 << 10;
 
 pub struct Conversation {
     pub conn: ConnId,
-    pub peer: Arc<Peer>,
+    pub peer: Peer,
     pub handle: Handle,
 }
 
@@ -43,7 +42,7 @@ impl Conversation {
                 }
                 received => received?,
             };
-            let (caller, streams) = (self.identify(&call).await, std::mem::take(&mut wire.fds));
+            let (caller, streams) = (self.identify(&call), std::mem::take(&mut wire.fds));
             let reply = match call.request {
                 // Seen through even if the client leaves, so that its spool file is accounted for.
                 Request::Submit(submission) => {
@@ -67,7 +66,7 @@ impl Conversation {
             let reply = reply.unwrap_or_else(Reply::Refused);
             let frame = codec::encode(&reply).or_else(|error| codec::encode(&Reply::Refused(error)))?;
             let is_result = matches!(reply, Reply::Tasks(_) | Reply::Joined { .. });
-            let is_acceptance = matches!(reply, Reply::Accepted(_));
+            let is_acceptance = matches!(reply, Reply::Accepted(_) | Reply::Warned(..));
             drop(reply);
             crash_point!("before-sending-acceptance" if is_acceptance);
             crash_point!("before-sending-result" if is_result);
@@ -77,13 +76,13 @@ impl Conversation {
         }
     }
 
-    async fn identify(&self, call: &Call) -> Caller {
-        let inside = self.peer.task(&self.handle).await;
+    fn identify(&self, call: &Call) -> Caller {
+        let Peer { process, inside } = self.peer;
         Caller {
             conn: self.conn,
             call: call.id,
             resent: call.resent,
-            process: self.peer.ancestors.first().copied(),
+            process,
             session: inside.map(SessionName::of_task).or(call.session.clone()),
             inside,
         }

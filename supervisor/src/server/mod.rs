@@ -14,7 +14,7 @@ use nix::sys::resource::{Resource, getrlimit};
 use subvisor_protocol::greeting::Intent;
 use subvisor_protocol::job::Notice;
 use subvisor_protocol::messages::Reply;
-use subvisor_protocol::os::{self, ProcessId, Tag, socket};
+use subvisor_protocol::os::{self, ProcessId, Stat, Tag, socket};
 use subvisor_protocol::wire::{Broken, Wire};
 use subvisor_protocol::{Code, TaskId};
 use tokio::net::{UnixListener, UnixStream};
@@ -25,6 +25,7 @@ use crate::driver::{self, Handle};
 use conversation::Conversation;
 
 const GREETING_PATIENCE: Duration = Duration::from_secs(5);
+const WALKS: u32 = 8;
 const MAX_CLIENTS: u64 = 4096;
 /// For the large frames of all clients together.
 const RECEIVING_BYTES: usize = 256 << 20;
@@ -36,17 +37,32 @@ struct Allowance {
 }
 
 /// The process at the other end.
+#[derive(Clone, Copy)]
 struct Peer {
-    /// The peer itself comes first. Empty for one in an outer pid namespace.
-    ancestors: Vec<ProcessId>,
-    tag: Option<Tag>,
+    /// `None` for one in an outer pid namespace.
+    process: Option<ProcessId>,
+    /// The task that it runs in, which it cannot leave.
+    inside: Option<TaskId>,
 }
 
 impl Peer {
-    /// The task that it runs in.
-    async fn task(self: &Arc<Self>, handle: &Handle) -> Option<TaskId> {
-        let peer = self.clone();
-        handle.inspect(move |core| core.task_around(&peer.ancestors, peer.tag)).await
+    /// `None` for one that has died, whose task may have ended and left it looking like the operator.
+    async fn identify(pid: i32, handle: &Handle) -> Option<Self> {
+        if pid <= 0 {
+            return Some(Self { process: None, inside: None });
+        }
+        for _ in 0..WALKS {
+            let (ancestors, tag) = (Vec::from_iter(os::ancestors(pid)), Tag::of(pid));
+            let (process, top) = (*ancestors.first()?, *ancestors.last()?);
+            let inside = handle.inspect(move |core| core.task_around(&ancestors, tag)).await;
+            // An ancestor that exits during the walk cuts it short of the worker.
+            let is_top = |top: Stat| !top.is_dead && (top.parent == 0 || Stat::of(top.parent).is_none());
+            if inside.is_some() || Stat::of(top.pid).is_some_and(is_top) {
+                let is_alive = Stat::of(pid).is_some_and(|now| now.id == process && !now.is_dead);
+                return is_alive.then_some(Self { process: Some(process), inside });
+            }
+        }
+        None
     }
 }
 
@@ -85,16 +101,9 @@ async fn welcome(
     let pid = socket::same_user_peer(&stream).map_err(|error| Code::NotPermitted.because(error))?;
     let mut wire = Wire::from(stream);
     let greeting = promptly(wire.greeting()).await?;
-    let peer = Arc::new(Peer {
-        ancestors: os::ancestors(pid).collect(),
-        tag: Some(pid).filter(|&pid| pid > 0).and_then(Tag::of),
-    });
-    // One that is dead already cannot be told from a nested caller, and nobody awaits its answer.
-    if pid > 0 && peer.ancestors.is_empty() {
-        return Ok(());
-    }
+    let Some(peer) = Peer::identify(pid, &handle).await else { return Ok(()) };
     if greeting.intent == Intent::Shutdown {
-        let is_nested = peer.task(&handle).await.is_some();
+        let is_nested = peer.inside.is_some();
         wire.send_bytes(&if is_nested { Intent::Refused } else { Intent::Welcome }.greeting(), &[]).await?;
         if !is_nested {
             handle.input(Input::Shutdown);
@@ -111,7 +120,7 @@ async fn welcome(
         (Intent::Worker, permit) => {
             drop(permit);
             if let Notice::Hello(worker, holding) = promptly(wire.receive()).await?
-                && peer.ancestors.first() == Some(&worker.process)
+                && peer.process == Some(worker.process)
             {
                 driver::serve_worker(handle, wire, worker, Input::Rejoined(worker, holding)).await;
             }

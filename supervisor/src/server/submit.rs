@@ -1,17 +1,20 @@
 //! Planning a submission, spooling it where it cannot start at once, and handing it to the core.
 
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
 
 use subvisor_protocol::job::{Launch, Source, SpoolId, Spooled};
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::messages::{Reply, Submission};
-use subvisor_protocol::{Code, Home, Result, Work, World, os};
+use subvisor_protocol::{Bytes, Code, Home, Result, Work, World, os};
 use subvisor_worker::{crash_point, spool};
 
 use super::reads::{blocking, find};
 use crate::core::{Admission, Answer, Ask, Caller};
 use crate::driver::Handle;
 use crate::planning::{Planned, Planner};
+use crate::worktree::Errand;
 
 /// A job up to this size is in its worker's socket after one write. A larger one might be half sent
 /// when a crash comes, with the store already naming that worker, so it goes through the spool.
@@ -56,18 +59,33 @@ pub async fn submit(
 
     let (home, lines) =
         (handle.home.clone(), batch.as_ref().map(|batch| batch.lines.clone()).unwrap_or_default());
+    let (own_home, asks_git) = (home.clone(), tasks.iter().any(|spec| spec.worktree));
     let plan = move || {
-        let planner = Planner { config: &config, world: &world, context: &context };
+        // Once for each folder, so that all of a batch start from one commit.
+        let found = RefCell::new(BTreeMap::<Bytes, Result<_>>::new());
+        let find_checkout = |folder: &Bytes| {
+            let ask =
+                || tokio::runtime::Handle::current().block_on(Errand::Find(folder.clone()).run(Some(&world)));
+            found.borrow_mut().entry(folder.clone()).or_insert_with(ask).clone()
+        };
+        let planner = Planner {
+            config: &config,
+            world: &world,
+            context: &context,
+            home: &own_home,
+            find_checkout: &find_checkout,
+        };
         let planned = tasks.into_iter().enumerate().map(|(index, spec)| {
             planner.plan(spec, earlier.as_ref()).map_err(|error| match lines.get(index) {
                 Some(line) => error.code.because(format!("line {line}: {error}")),
                 None => error,
             })
         });
-        planned.collect::<Result<Vec<Planned>>>().map(|planned| (world, planned))
+        let planned: Result<Vec<Planned>> = planned.collect();
+        planned.map(|planned| (world, planned))
     };
     // An agent may be tried again and a batch must wait, so only a lone command can skip the spool.
-    let drafts = if is_lone_command && frame_bytes <= MAX_INLINE_BYTES {
+    let drafts: Vec<_> = if is_lone_command && !asks_git && frame_bytes <= MAX_INLINE_BYTES {
         let (world, mut planned) = plan()?;
         vec![planned.remove(0).into_draft(|launch| Source::Inline((world, launch).into()))]
     } else {
@@ -83,6 +101,7 @@ pub async fn submit(
         .await?
     };
 
+    let warnings: BTreeSet<_> = drafts.iter().flat_map(|draft| draft.warnings.clone()).collect();
     let mut admission = Box::new(Admission {
         session,
         drafts,
@@ -93,6 +112,11 @@ pub async fn submit(
     });
     loop {
         admission = match handle.ask(caller.clone(), Ask::Admit(admission)).await {
+            Answer::Reply(Reply::Accepted(accepted))
+                if !warnings.is_empty() && accepted.iter().any(|each| each.fresh) =>
+            {
+                return Ok(Reply::Warned(accepted, warnings.into_iter().collect()));
+            }
             Answer::Reply(reply) => return Ok(reply),
             Answer::SpoolFirst(mut admission) => {
                 let home = handle.home.clone();

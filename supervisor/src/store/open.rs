@@ -50,6 +50,7 @@ impl Store {
         let (stored, left_out) = store.attempt(Self::load)?;
         store.attempt(|store| store.db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false))?;
         strays::remove_spools(home, &stored.unfinished);
+        strays::remove_scratches(home, &stored.unfinished);
         Ok((store, stored, left_out))
     }
 

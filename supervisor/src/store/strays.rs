@@ -1,10 +1,10 @@
-//! Spool and end files that no unfinished run needs, as crashes leave them.
+//! Spool files, end files and scratch folders that no unfinished run needs, as crashes leave them.
 
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use subvisor_protocol::Home;
+use subvisor_protocol::{Home, TaskId};
 
 use super::Store;
 use crate::core::Entry;
@@ -13,6 +13,17 @@ use crate::core::Entry;
 pub fn remove_spools(home: &Home, unfinished: &[Entry]) {
     let wanted = unfinished.iter().filter_map(|entry| entry.plan.spool).map(|place| home.spool(place.file));
     remove_all_but(our_files(&home.spools()), wanted.collect());
+}
+
+pub fn remove_scratches(home: &Home, unfinished: &[Entry]) {
+    let wanted: HashSet<_> = unfinished.iter().map(|entry| home.scratch(entry.record.run_id())).collect();
+    let is_ours = |folder: &PathBuf| {
+        folder.file_stem().and_then(|name| name.to_str()?.parse::<TaskId>().ok()).is_some()
+    };
+    let folders = fs::read_dir(home.scratches()).into_iter().flatten().flatten().map(|folder| folder.path());
+    folders
+        .filter(|folder| is_ours(folder) && !wanted.contains(folder))
+        .for_each(|stray| drop(fs::remove_dir_all(stray)));
 }
 
 impl Store {

@@ -112,6 +112,7 @@ pub fn against_cap(task: &Tracked, key: Key) -> Option<(u64, u64)> {
         Key::MaxToolCalls => task.record().tool_calls?,
         Key::MaxCostUsd => spent.cost_usd.unwrap_or(Usd(0)).0,
         Key::MaxTokens => spent.tokens(),
+        Key::MaxMemoryBytes => task.record().memory_bytes?,
         _ => return None,
     };
     Some((used, task.vitals.limits.get(key)?))
@@ -126,7 +127,7 @@ pub fn nearness(task: &Tracked, key: Key) -> Option<Level> {
 }
 
 pub fn nearest_cap(task: &Tracked) -> Option<Key> {
-    let caps = [Key::MaxToolCalls, Key::MaxCostUsd, Key::MaxTokens];
+    let caps = [Key::MaxToolCalls, Key::MaxCostUsd, Key::MaxTokens, Key::MaxMemoryBytes];
     let parts = caps.into_iter().filter_map(|key| Some((key, part_used(task, key)?)));
     parts.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(key, _)| key)
 }

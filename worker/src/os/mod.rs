@@ -5,6 +5,7 @@
 mod children;
 mod confinement;
 mod daemon;
+pub mod landlock;
 mod spawn;
 pub mod tree;
 

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::unistd::{Pid, SysconfVar, sysconf};
 use subvisor_protocol::os::{ProcessId, Stat, Tag, own_pid};
 
 #[derive(Clone, Copy, Debug)]
@@ -97,6 +97,23 @@ pub fn tagged(wanted: impl Fn(Tag) -> bool) -> Vec<(Tag, ProcessId)> {
 pub fn io_bytes(pid: i32) -> u64 {
     let counters = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
     counters.lines().take(2).filter_map(|line| line.split_once(": ")?.1.parse::<u64>().ok()).sum()
+}
+
+pub fn resident_bytes(member: &Member) -> u64 {
+    member.stat.resident_pages * sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64
+}
+
+/// With each shared page divided among the processes that map it, where the process lets that be seen.
+pub fn proportional_bytes(member: &Member) -> u64 {
+    let kibibytes = |rollup: String| {
+        rollup
+            .lines()
+            .find_map(|line| line.strip_prefix("Pss:")?.trim_end_matches("kB").trim().parse::<u64>().ok())
+    };
+    match fs::read_to_string(format!("/proc/{}/smaps_rollup", member.stat.id.pid)) {
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => resident_bytes(member),
+        rollup => rollup.ok().and_then(kibibytes).unwrap_or(0) << 10,
+    }
 }
 
 /// The unit of [`Stat::cpu_ticks`] and [`ProcessId::started`], which Linux fixes for user space.

@@ -8,7 +8,7 @@ use super::shared::{Conversation, Recent, failure, tool_call, tool_result};
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "claude", package: "@anthropic-ai/claude-code", title: "Claude Code" }),
+    cli: Some(Cli { program: "claude", package: "@anthropic-ai/claude-code", title: "Claude Code", state }),
     takes_messages: true,
     reports_tokens: true,
     reports_cost: true,
@@ -34,6 +34,10 @@ struct Claude {
     was_told: bool,
     /// After a message, a result may not be the last.
     held: Option<Event>,
+}
+
+fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
+    named("CLAUDE_CONFIG_DIR").or(named("HOME").map(|home| home.join(".claude"))).into_iter().collect()
 }
 
 fn start(brief: &Brief) -> Started {

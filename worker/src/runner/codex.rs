@@ -9,7 +9,7 @@ use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "codex", package: "@openai/codex", title: "Codex" }),
+    cli: Some(Cli { program: "codex", package: "@openai/codex", title: "Codex", state }),
     takes_messages: false,
     reports_tokens: true,
     reports_cost: false,
@@ -25,6 +25,10 @@ struct Codex {
     rollout: Option<Rollout>,
     /// Held until the rollout, which may lag, has shown the turn's last call.
     end: Option<Event>,
+}
+
+fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
+    named("CODEX_HOME").or(named("HOME").map(|home| home.join(".codex"))).into_iter().collect()
 }
 
 fn start(brief: &Brief) -> Started {

@@ -12,7 +12,7 @@ use super::shared::{Conversation, Passage, Recent, failure, tool_call, tool_resu
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "gemini", package: "@google/gemini-cli", title: "Gemini CLI" }),
+    cli: Some(Cli { program: "gemini", package: "@google/gemini-cli", title: "Gemini CLI", state }),
     takes_messages: false,
     reports_tokens: true,
     reports_cost: false,
@@ -67,6 +67,10 @@ struct Chat {
 fn usage(input: &Value, output: &Value, total: &Value) -> Usage {
     let rest = total.as_u64().zip(input.as_u64()).map(|(total, input)| total.saturating_sub(input));
     Usage { input_tokens: input.as_u64(), output_tokens: rest.max(output.as_u64()), cost_usd: None }
+}
+
+fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
+    named("GEMINI_CLI_HOME").or(named("HOME")).map(|home| home.join(".gemini")).into_iter().collect()
 }
 
 fn start(brief: &Brief) -> Started {

@@ -50,11 +50,15 @@ pub struct Definition {
     pub(crate) start: fn(&Brief) -> Started,
 }
 
+pub type Variables<'a> = dyn Fn(&str) -> Option<PathBuf> + 'a;
+
 pub struct Cli {
     pub program: &'static str,
     /// On npm.
     pub package: &'static str,
     pub title: &'static str,
+    /// The folders that it must write in a sandbox, given the path that each variable names.
+    pub state: fn(&Variables) -> Vec<PathBuf>,
 }
 
 /// With no adapter, the program's stdout is its answer. The error says why it cannot start.
@@ -74,6 +78,8 @@ pub(crate) struct Brief<'a> {
     /// In an earlier attempt of this run.
     pub has_called_tools: bool,
     pub cwd: &'a Path,
+    #[expect(dead_code)]
+    pub is_sandboxed: bool,
     pub env: &'a BTreeMap<&'a Bytes, &'a Bytes>,
     pub home: &'a Home,
 }
@@ -109,7 +115,7 @@ impl Brief<'_> {
 
     /// A file in the home with this content, for a program that takes settings in no other way.
     fn file(&self, name: &str, content: &str) -> Result<PathBuf, String> {
-        let path = self.home.root().join(name);
+        let path = self.home.handouts().join(name);
         // Another worker's program may be reading it.
         let draft = path.with_extension(self.id.run.task.to_string());
         let written = std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, &path));

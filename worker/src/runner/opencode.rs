@@ -8,7 +8,7 @@ use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "opencode", package: "opencode-ai", title: "opencode" }),
+    cli: Some(Cli { program: "opencode", package: "opencode-ai", title: "opencode", state }),
     takes_messages: false,
     reports_tokens: true,
     reports_cost: true,
@@ -32,6 +32,15 @@ struct Opencode {
 enum End {
     Step(String),
     Error(Event),
+}
+
+fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
+    [("XDG_DATA_HOME", ".local/share"), ("XDG_STATE_HOME", ".local/state"), ("XDG_CACHE_HOME", ".cache")]
+        .iter()
+        .filter_map(|(name, usual)| {
+            Some(named(name).or(named("HOME").map(|home| home.join(usual)))?.join("opencode"))
+        })
+        .collect()
 }
 
 fn start(brief: &Brief) -> Started {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use subvisor_protocol::isolation::Checkout;
 use subvisor_protocol::job::{Source, SpoolId, Spooled};
 use subvisor_protocol::messages::{Batch, Control, Reply, Until};
 use subvisor_protocol::os::ProcessId;
@@ -123,6 +124,13 @@ impl World {
             config: &self.config,
             world: &Default::default(),
             context: &self.core.context(&session),
+            home: &self.core.home,
+            find_checkout: &|_| {
+                Ok((
+                    Checkout { repository: "/r".into(), commit: "c".into(), subfolder: String::new() },
+                    false,
+                ))
+            },
         };
         let is_lone_command = matches!(&specs[..], [only] if matches!(only.work, Work::Command { .. }));
         let drafts = specs.into_iter().map(|spec| {

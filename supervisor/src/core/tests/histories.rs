@@ -110,6 +110,7 @@ impl History {
             ])
             .unwrap();
         spec.key = (rng.u8(..5) == 0).then(|| rng.u8(..3).to_string());
+        spec.worktree = rng.u8(..6) == 0;
         spec.scope = (rng.u8(..8) == 0).then_some(Scope::Session);
         spec.limits =
             (rng.u8(..4) == 0).then_some((Key::MaxCostUsd, Some(Usd::from(0.3).0))).into_iter().collect();

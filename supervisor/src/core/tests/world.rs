@@ -25,6 +25,7 @@ pub enum Step {
     StoreAnswers,
     Hire,
     Bury(usize),
+    Git(usize),
     Exit(ProcessId),
     Obey(WorkerId),
     Notice(WorkerId),
@@ -50,6 +51,8 @@ pub struct World {
     from_store: VecDeque<Input>,
     hires: usize,
     graves: Vec<Grave>,
+    /// What errands of worktrees will answer.
+    git: Vec<Input>,
     watched: BTreeSet<ProcessId>,
     last_pid: i32,
 }
@@ -58,7 +61,14 @@ impl World {
     pub fn new(config: Config) -> Self {
         let (mut disk, now) = (Disk::default(), Now { tick: Tick::default(), wall: BOOT });
         let mut world = Self {
-            core: Core::recover(disk.load(false), config.settings.clone(), 1, true, now),
+            core: Core::recover(
+                subvisor_protocol::Home::new("/home".into(), "/config".into()),
+                disk.load(false),
+                config.settings.clone(),
+                1,
+                true,
+                now,
+            ),
             config,
             disk,
             workers: BTreeMap::new(),
@@ -73,6 +83,7 @@ impl World {
             from_store: VecDeque::new(),
             hires: 0,
             graves: Vec::new(),
+            git: Vec::new(),
             watched: BTreeSet::new(),
             last_pid: 1,
         };
@@ -111,6 +122,13 @@ impl World {
                 Effect::Watch(process) => _ = self.watched.insert(process),
                 Effect::Bury(grave) => self.graves.push(grave),
                 Effect::Commit(_) | Effect::Recall(..) | Effect::Prune(_) => self.for_store.push_back(effect),
+                Effect::MakeWorktree(workspace) => {
+                    let outcome =
+                        (workspace.run.task.0 % 4 > 0).then_some(()).ok_or(Code::Storage.because("no room"));
+                    self.git.push(Input::Furnished(workspace.run, outcome));
+                }
+                Effect::TidyWorktree(workspace) => self.git.push(Input::Tidied(workspace.run)),
+                Effect::RemoveScratch(_) => {}
                 Effect::Exit => self.has_exited = true,
             }
         }
@@ -132,6 +150,7 @@ impl World {
         steps.extend((!self.from_store.is_empty()).then_some(Step::StoreAnswers));
         steps.extend((self.hires > 0).then_some(Step::Hire));
         steps.extend((0..self.graves.len()).map(Step::Bury));
+        steps.extend((0..self.git.len()).map(Step::Git));
         steps.extend(self.watched.intersection(&self.dead).copied().map(Step::Exit));
         let can_act = |(_, client): &(usize, &Client)| !client.is_done && !client.is_waiting;
         steps.extend(self.clients.iter().enumerate().filter(can_act).map(|(number, _)| Step::Client(number)));
@@ -149,6 +168,10 @@ impl World {
             Step::Bury(index) => {
                 let grave = self.graves.remove(index);
                 self.bury(grave);
+            }
+            Step::Git(index) => {
+                let answer = self.git.remove(index);
+                self.feed(answer);
             }
             Step::Exit(process) => {
                 self.watched.remove(&process);
@@ -232,7 +255,8 @@ impl World {
     }
 
     fn recover(&mut self, downtime: Duration, rebooted: bool) {
-        (self.for_store, self.from_store, self.hires, self.graves, self.watched) = Default::default();
+        (self.for_store, self.from_store, self.hires, self.graves, self.git, self.watched) =
+            Default::default();
         self.workers.values_mut().for_each(Worker::unlink);
         for client in &mut self.clients {
             client.caller.resent |= client.is_connected;
@@ -244,7 +268,14 @@ impl World {
         self.time += downtime;
         self.clock = Clock::new(self.time, self.clock.left_out());
         self.now = Now { tick: self.clock.read(self.time), wall: BOOT + self.time };
-        self.core = Core::recover(self.disk.load(rebooted), self.config.settings.clone(), 1, true, self.now);
+        self.core = Core::recover(
+            subvisor_protocol::Home::new("/home".into(), "/config".into()),
+            self.disk.load(rebooted),
+            self.config.settings.clone(),
+            1,
+            true,
+            self.now,
+        );
         self.feed(Input::Tick);
     }
 
