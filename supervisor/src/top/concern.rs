@@ -112,7 +112,7 @@ pub fn against_cap(task: &Tracked, key: Key) -> Option<(u64, u64)> {
         Key::MaxToolCalls => task.record().tool_calls?,
         Key::MaxCostUsd => spent.cost_usd.unwrap_or(Usd(0)).0,
         Key::MaxTokens => spent.tokens(),
-        Key::MaxMemoryBytes => task.record().memory_bytes?,
+        Key::MaxMemoryBytes => task.load()?.memory_bytes,
         _ => return None,
     };
     Some((used, task.vitals.limits.get(key)?))
