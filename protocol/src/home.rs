@@ -17,6 +17,8 @@ pub struct Home {
 
 impl Home {
     pub const VARIABLE: &str = "SUBVISOR_HOME";
+    /// The hidden verb of the worker on the far side of a launcher.
+    pub const OUTPOST_VERB: &str = "remote";
     const CONFIG: &str = "config.jsonc";
 
     /// `given`, else `SUBVISOR_HOME`, else the home of the task that this process runs in, else
@@ -29,6 +31,13 @@ impl Home {
             let root = expanded.unwrap_or(root);
             let root = std::path::absolute(&root).map_err(|error| unusable(&root, error))?;
             return Ok(Self::new(root.clone(), root.join(Self::CONFIG)));
+        }
+        // A supervisor started from there would die with the task, and escape its limits until then.
+        if Self::holders().next().is_some_and(|holder| holder.is_none()) {
+            return Err(Code::Unsupported.because(
+                "a task that runs through a launcher cannot reach its supervisor; start tasks from its parent, \
+                 or pass --home for a separate supervisor on this machine",
+            ));
         }
         if let Some(home) = Self::enclosing().next() {
             return Ok(home);
@@ -62,11 +71,17 @@ impl Home {
 
     /// The homes of the tasks that this process runs in, innermost first.
     fn enclosing() -> impl Iterator<Item = Self> {
+        Self::holders().flatten()
+    }
+
+    /// The same, with `None` for a worker on the far side of a launcher.
+    fn holders() -> impl Iterator<Item = Option<Self>> {
         let ancestors = os::Tag::inherited().into_iter().flat_map(|_| os::ancestors(os::own_pid()));
         ancestors.filter_map(|process| match os::arguments(process.pid).as_slice() {
             [name, verb, root, config] if name == "subvisor" && verb == "worker" => {
-                Some(Self::new(root.into(), config.into()))
+                Some(Some(Self::new(root.into(), config.into())))
             }
+            [name, verb] if Path::new(name).ends_with("subvisor") && verb == Self::OUTPOST_VERB => Some(None),
             _ => None,
         })
     }

@@ -36,6 +36,9 @@ fn hidden_verb(args: &[OsString]) -> Option<i32> {
         ("worker", [root, config]) => {
             subvisor_worker::nursery::serve(&home(root, config)).map_err(|e| Code::Unavailable.because(e))
         }
+        (Home::OUTPOST_VERB, []) => {
+            subvisor_worker::remote::outpost::serve().map_err(|e| Code::Unavailable.because(e))
+        }
         ("keeper", [root, config]) => keeper::keep(&home(root, config)),
         ("supervisor", [root, config, mode, lock @ ..]) => {
             let (mode, lock) =

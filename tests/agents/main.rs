@@ -10,6 +10,7 @@ mod continuation;
 mod delivery;
 mod guards;
 mod handovers;
+mod launchers;
 mod nesting;
 mod operating;
 mod queue;

@@ -198,7 +198,7 @@ fn a_batch_of_fifty_gives_fifty_patches_and_its_rerun_repeats_only_the_failures(
     let line = |n: u32| {
         let prompt = format!(
             "usage 10 10 0.01\nshell echo {n} >file-{n}\n{}",
-            if n % 10 == 0 { "{}" } else { "answer done" }
+            if n.is_multiple_of(10) { "{}" } else { "answer done" }
         );
         json!({"agent": "scripted", "prompt": prompt, "key": n, "worktree": true, "sandbox": true, "cwd": "repo"}).to_string() + "\n"
     };

@@ -4,6 +4,7 @@
 //! every descendant stays below it, and "no children" proves that the tree is empty.
 
 mod agent;
+mod attempt;
 mod feed;
 mod ladder;
 mod link;
@@ -14,6 +15,7 @@ mod outcome;
 pub mod output;
 mod place;
 pub mod remains;
+pub mod remote;
 mod reporter;
 mod run;
 pub mod runner;

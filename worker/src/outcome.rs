@@ -93,7 +93,7 @@ pub fn of_plain_agent(end: Option<Change>, answered: bool) -> Option<Verdict> {
     }
 }
 
-fn describe(end: Option<Change>) -> String {
+pub fn describe(end: Option<Change>) -> String {
     match end {
         Some(Change::Exited(code)) => format!("exited with code {code}"),
         Some(Change::Killed(number)) => match Signal::try_from(number) {

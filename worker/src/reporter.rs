@@ -71,6 +71,11 @@ impl Reporter {
         self.mark(Urgency::Routine);
     }
 
+    /// Says when the latest progress was, where another worker counts it.
+    pub fn date_progress(&mut self, age: Duration) {
+        self.progress_at = Instant::now().checked_sub(age).unwrap_or(self.progress_at);
+    }
+
     pub fn note(&mut self, note: EventKind) {
         self.state.notes.push((Timestamp::now(), note));
         self.mark(Urgency::Routine);

@@ -5,7 +5,7 @@ use std::io::{ErrorKind, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use subvisor_protocol::job::{AttemptId, Ending, Job, MAX_UNREAD_MESSAGES, Report, Verdict};
+use subvisor_protocol::job::{AttemptId, Ending, Job, MAX_UNREAD_MESSAGES, Order, Report, Verdict};
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::units::{Timestamp, show_size};
@@ -23,7 +23,7 @@ use crate::start::{Started, VersionCheck, start};
 use crate::worker::Ready;
 
 /// An agent has had its grace by the time it gets SIGTERM.
-const AGENT_TERM: Duration = Duration::from_secs(2);
+pub const AGENT_TERM: Duration = Duration::from_secs(2);
 const LEFTOVER_TERM: Duration = Duration::from_secs(1);
 const VERSION_PATIENCE: Duration = Duration::from_secs(10);
 const FIRST_READ_BYTES: usize = 4 << 10;
@@ -31,7 +31,7 @@ const BUSY_READ_BYTES: usize = 256 << 10;
 /// More than a pipe holds. A writer outside the tree must not keep the last reading going.
 const LAST_READ_BYTES: usize = 4 << 20;
 const MANY_NOTES: usize = 100;
-const STDOUT: usize = 0;
+pub const STDOUT: usize = 0;
 
 pub enum Pipe {
     Stdin,
@@ -115,7 +115,21 @@ impl Run {
         &self.limits
     }
 
-    pub fn set_limits(&mut self, limits: Limits) {
+    pub fn output(&mut self) -> &mut Output {
+        &mut self.around.output
+    }
+
+    pub fn obey(&mut self, order: Order) {
+        match order {
+            Order::Stop { verdict, grace } => self.stop(verdict, grace),
+            Order::Dismiss => self.kill(),
+            Order::Message(call, text) => self.tell(call, &text),
+            Order::Limits(limits) => self.set_limits(limits),
+            Order::Prepare(_) | Order::Go | Order::Release => {}
+        }
+    }
+
+    fn set_limits(&mut self, limits: Limits) {
         self.around.reporter.set_limits(&limits);
         self.agent.iter_mut().for_each(|agent| agent.set_limits(&limits, &mut self.around));
         (self.memory, self.limits) = (MemoryGuard::new(&limits), limits);
@@ -227,7 +241,7 @@ impl Run {
     }
 
     /// Passes a message on, once however often it is sent.
-    pub fn tell(&mut self, call: CallId, text: &str) {
+    fn tell(&mut self, call: CallId, text: &str) {
         if let Some(agent) =
             self.agent.as_mut().filter(|_| !self.around.reporter.state.messages_received.contains(&call))
         {
@@ -239,7 +253,7 @@ impl Run {
         self.around.reporter.mark(Urgency::Immediate);
     }
 
-    pub fn stop(&mut self, verdict: Verdict, grace: Option<Duration>) {
+    fn stop(&mut self, verdict: Verdict, grace: Option<Duration>) {
         self.around.reporter.state.verdict.get_or_insert(verdict);
         match grace {
             Some(grace) => self.climb(grace),
@@ -358,10 +372,7 @@ impl Run {
 
     pub fn report(&mut self) -> Report {
         let Surroundings { output, reporter, feed } = &mut self.around;
-        if let Some(error) = output.take_failure() {
-            reporter.warn(format!("A log cannot be written, so further output is only counted: {error}."));
-        }
-        output.count_into(&mut reporter.state.tally);
+        output.account(reporter);
         (reporter.state.messages_waiting, reporter.state.takes_no_messages) =
             (feed.waiting(), !feed.is_open());
         reporter.take()
@@ -372,7 +383,7 @@ impl Run {
         self.report()
     }
 
-    pub fn finish(mut self) -> (Ending, Vec<Relay>) {
+    pub fn finish(&mut self) -> (Ending, Vec<Relay>) {
         let stopped_in_time = self.halt.is_some();
         if self.ladder.has_given_up() {
             self.version_check = None;
@@ -399,7 +410,8 @@ impl Run {
         let text = if answered { &output.answer.excerpt } else { &output.out.excerpt };
         let asked = (self.halt == Some(Halt::Asked)).then_some(Step::Request);
         let survivors = if self.has_children { tree::descendants(self.worker) } else { Vec::new() };
-        let relays: Vec<_> = self.relays.into_iter().filter(|relay| relay.blocked().is_some()).collect();
+        let relays: Vec<_> =
+            std::mem::take(&mut self.relays).into_iter().filter(|relay| relay.blocked().is_some()).collect();
         let ending = Ending {
             exit_code,
             signal: if let Some(Change::Killed(signal)) = end { Some(signal) } else { None },

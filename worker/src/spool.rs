@@ -1,13 +1,16 @@
 //! The file that holds what tasks need in order to start later: their caller's world on the first
 //! line, then a line for each task. It is the only place on disk with an environment in it.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, BufWriter, Seek, SeekFrom, Write};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 
 use serde::de::DeserializeOwned;
-use subvisor_protocol::job::{Launch, SpoolId, Spooled};
+use subvisor_protocol::job::{Launch, Source, SpoolId, Spooled};
 use subvisor_protocol::{Home, World};
+
+use crate::outcome::Refusal;
 
 pub fn write<'a>(
     home: &Home,
@@ -38,6 +41,14 @@ pub fn write<'a>(
 pub fn blank(home: &Home, place: Spooled) -> io::Result<()> {
     let file = File::options().write(true).open(home.spool(place.file))?;
     file.write_all_at(&vec![b' '; place.private_bytes.unwrap_or(0)], place.offset)
+}
+
+pub(crate) fn parts<'a>(home: &Home, source: &'a Source) -> Result<Cow<'a, (World, Launch)>, Refusal> {
+    let unreadable = |error| Refusal::cannot_start(format!("its file in the spool is unreadable: {error}"));
+    match source {
+        Source::Inline(parts) => Ok(Cow::Borrowed(parts)),
+        Source::Spooled(place) => read(home, *place).map(Cow::Owned).map_err(unreadable),
+    }
 }
 
 pub fn read(home: &Home, place: Spooled) -> io::Result<(World, Launch)> {

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, OwnedFd};
 
-use subvisor_protocol::job::{Job, Launch, Program, Source};
+use subvisor_protocol::job::{Job, Launch, Program};
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::os::Inheritance;
 use subvisor_protocol::units::Usd;
@@ -31,16 +31,8 @@ pub struct Started {
 
 /// `stdin` is a foreground caller's own.
 pub fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<Started, Refusal> {
-    let spooled;
-    let (world, launch) = match &job.source {
-        Source::Inline(parts) => &**parts,
-        Source::Spooled(place) => {
-            let unreadable =
-                |error| Refusal::cannot_start(format!("its file in the spool is unreadable: {error}"));
-            spooled = spool::read(home, *place).map_err(unreadable)?;
-            &spooled
-        }
-    };
+    let parts = spool::parts(home, &job.source)?;
+    let (world, launch) = &*parts;
     let program = launch.programs.get(job.program).ok_or_else(|| Refusal::cannot_start("none was named"))?;
     let secrets = Secrets::among(launch.variables(world, program));
     let mut env = BTreeMap::new();
@@ -111,12 +103,12 @@ fn brief(
 }
 
 /// A pipe for a program's output: this process's end, and the program's.
-fn capture() -> Result<(File, OwnedFd), Refusal> {
+pub fn capture() -> Result<(File, OwnedFd), Refusal> {
     let (ours, theirs) = os::pipe().map_err(Refusal::cannot_start)?;
     Ok((own_end(ours)?, theirs))
 }
 
-fn own_end(pipe: OwnedFd) -> Result<File, Refusal> {
+pub fn own_end(pipe: OwnedFd) -> Result<File, Refusal> {
     os::set_nonblocking(&pipe, true).map(|()| pipe.into()).map_err(Refusal::cannot_start)
 }
 

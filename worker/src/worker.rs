@@ -11,17 +11,18 @@ use subvisor_protocol::os::{ProcessId, Tag, own_pid};
 use subvisor_protocol::units::show_duration;
 use subvisor_protocol::{Home, Reason};
 
+use crate::attempt::{Attempt, either};
 use crate::link::Link;
 use crate::os::{self, Children, Interests};
 use crate::output::Relay;
-use crate::run::{Pipe, Run};
+use crate::run::Pipe;
 use crate::{crash_point, outcome, remains};
 
 enum Phase {
     Idle,
     /// The job must not start before the store knows who has it.
     Holding(Box<Job>, Vec<OwnedFd>),
-    Running(Box<Run>),
+    Running(Attempt),
     /// With the output that a slow caller has yet to take.
     Ended(AttemptId, Box<Ending>, Vec<Relay>),
     Leaving(Vec<Relay>),
@@ -34,6 +35,14 @@ pub enum Ready {
     Pipe(Pipe),
     /// The caller of a run that has ended has room for more of its output.
     Caller,
+    /// An outpost is told to exit.
+    Termination,
+}
+
+impl Ready {
+    pub fn is_output(&self) -> bool {
+        matches!(self, Self::Pipe(Pipe::Output(_)))
+    }
 }
 
 struct Worker<'a> {
@@ -45,13 +54,17 @@ struct Worker<'a> {
     dismissed: bool,
 }
 
+/// From here on, all that this process starts carries its tag and stays below it.
+pub fn become_worker() -> io::Result<(WorkerId, Children)> {
+    let process = ProcessId::of(own_pid()).ok_or(io::ErrorKind::NotFound)?;
+    Ok((WorkerId { process, tag: Tag::adopt()? }, Children::adopt()?))
+}
+
 pub fn serve(home: &Home, link: UnixStream) -> io::Result<()> {
     os::leave_session();
     os::set_name(c"subvisor-worker");
-    let process = ProcessId::of(own_pid()).ok_or(io::ErrorKind::NotFound)?;
-    let id = WorkerId { process, tag: Tag::adopt()? };
-    let mut worker =
-        Worker { id, home, link: Link::new(link), children: Children::adopt()?, dismissed: false };
+    let (id, children) = become_worker()?;
+    let mut worker = Worker { id, home, link: Link::new(link), children, dismissed: false };
     worker.link.send(&Notice::Hello(id, None));
     let mut phase = Phase::Idle;
     loop {
@@ -74,10 +87,10 @@ impl Worker<'_> {
         interests.write(Ready::LinkWritable, self.link.fd().filter(|_| self.link.is_backed_up()));
         let mut deadline = self.link.retry_at();
         if let Phase::Running(run) = phase {
-            run.interests(&mut interests);
+            either!(run, interests(&mut interests));
             interests.read(Ready::Child, Some(self.children.as_fd()));
-            let report_at = run.report_due().filter(|_| self.can_report());
-            deadline = [deadline, run.deadline(), report_at].into_iter().flatten().min();
+            let report_at = either!(run, report_due()).filter(|_| self.can_report());
+            deadline = [deadline, either!(run, deadline()), report_at].into_iter().flatten().min();
         }
         if let Phase::Ended(.., relays) = phase {
             relays.iter().for_each(|relay| interests.write(Ready::Caller, relay.blocked()));
@@ -95,13 +108,13 @@ impl Worker<'_> {
                 return self.link.receive().into_iter().fold(phase, |phase, order| self.obey(order, phase));
             }
             (Ready::LinkWritable, _) => self.link.flush(),
-            (Ready::Child, Phase::Running(run)) => run.reap(&self.children),
-            (Ready::Pipe(pipe), Phase::Running(run)) => run.transfer(pipe),
+            (Ready::Child, Phase::Running(run)) => either!(run, reap(&self.children)),
+            (Ready::Pipe(pipe), Phase::Running(run)) => either!(run, transfer(pipe)),
             (Ready::Caller, Phase::Ended(.., relays)) => relays.retain_mut(|relay| {
                 relay.flush();
                 relay.blocked().is_some()
             }),
-            (Ready::Child | Ready::Pipe(_) | Ready::Caller, _) => {}
+            (Ready::Child | Ready::Pipe(_) | Ready::Caller | Ready::Termination, _) => {}
         }
         phase
     }
@@ -112,10 +125,10 @@ impl Worker<'_> {
             (Order::Go, Phase::Holding(job, streams)) => {
                 crash_point!("worker-before-spawn");
                 let (id, tally) = (job.id, job.tally.clone());
-                let started = Run::start(self.home, self.id.process, *job, streams);
+                let started = Attempt::start(self.home, self.id.process, *job, streams);
                 crash_point!("worker-after-spawn");
                 match started {
-                    Ok(run) => Phase::Running(run.into()),
+                    Ok(run) => Phase::Running(run),
                     Err(refusal) => self.end(id, outcome::unstarted(tally, Some(refusal)), Vec::new()),
                 }
             }
@@ -127,13 +140,7 @@ impl Worker<'_> {
             }
             (order, Phase::Running(mut run)) => {
                 self.dismissed |= matches!(order, Order::Dismiss);
-                match order {
-                    Order::Stop { verdict, grace } => run.stop(verdict, grace),
-                    Order::Dismiss => run.kill(),
-                    Order::Message(call, text) => run.tell(call, &text),
-                    Order::Limits(limits) => run.set_limits(limits),
-                    Order::Prepare(_) | Order::Go | Order::Release => {}
-                }
+                either!(&mut run, obey(order));
                 Phase::Running(run)
             }
             (Order::Release, Phase::Ended(..)) => Phase::Idle,
@@ -159,18 +166,19 @@ impl Worker<'_> {
                 self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
             }
             Phase::Running(mut run) => {
-                if let Some(patience) = abandoned(run.limits().duration(Key::SessionGoneTimeout)) {
-                    run.condemn(supervisor_lost(patience));
+                if let Some(patience) = abandoned(either!(&run, limits()).duration(Key::SessionGoneTimeout)) {
+                    either!(&mut run, condemn(supervisor_lost(patience)));
                 }
-                run.advance();
-                if run.is_over() {
-                    let id = run.id();
-                    let (ending, relays) = run.finish();
+                either!(&mut run, advance());
+                if either!(&run, is_over()) {
+                    let id = either!(&run, id());
+                    let (ending, relays) = either!(&mut run, finish());
+                    drop(run);
                     let ended = self.end(id, ending, relays);
                     return self.advance(ended);
                 }
-                if self.can_report() && run.report_due().is_some_and(|due| due <= Instant::now()) {
-                    self.link.send(&Notice::Report(run.report().into()));
+                if self.can_report() && either!(&run, report_due()).is_some_and(|due| due <= Instant::now()) {
+                    self.link.send(&Notice::Report(either!(&mut run, report()).into()));
                 }
                 Phase::Running(run)
             }
@@ -200,7 +208,9 @@ impl Worker<'_> {
     fn rejoin(&mut self, phase: &mut Phase) {
         let (id, state) = match phase {
             Phase::Holding(job, _) => (job.id, None),
-            Phase::Running(run) => (run.id(), Some(Notice::Report(run.whole_report().into()))),
+            Phase::Running(run) => {
+                (either!(&*run, id()), Some(Notice::Report(either!(run, whole_report()).into())))
+            }
             Phase::Ended(id, ending, _) => (*id, Some(Notice::Ended(ending.clone()))),
             Phase::Idle | Phase::Leaving(_) => return,
         };

@@ -162,6 +162,7 @@ fn values(config: &Config, agent: Option<&str>) -> subvisor_protocol::Result<Vec
             ("worktree", json!(role.worktree.then_some(true))),
             ("sandbox", json!(role.sandbox)),
             ("launcher", json!(role.launcher)),
+            ("passEnv", json!(role.pass_env)),
         ];
         values.extend(
             fields

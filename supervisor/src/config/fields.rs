@@ -176,6 +176,12 @@ pub const ROLE: &[Field<Role>] = &[
         read: into!(launcher, |node| node.texts()?),
     },
     Field {
+        name: "passEnv",
+        meaning: "Names of the caller's variables that a role with a `launcher` takes along.",
+        schema: strings,
+        read: into!(pass_env, |node| node.texts()?),
+    },
+    Field {
         name: "limits",
         meaning: "Any key of `background_task` that is not for the whole supervisor.",
         schema: || reference::limits_schema(|key| key.per_task().is_ok(), &[]),

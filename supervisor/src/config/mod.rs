@@ -51,6 +51,7 @@ pub struct Role {
     pub worktree: bool,
     pub sandbox: Option<SandboxOptions>,
     pub launcher: Vec<String>,
+    pub pass_env: Vec<String>,
     pub limits: Limits,
 }
 
@@ -64,8 +65,14 @@ pub struct SandboxOptions {
 impl Role {
     /// Whether its program is there for a task that this process starts.
     pub fn is_installed(&self) -> bool {
-        let path = self.env.get("PATH").map(Into::into).or_else(|| std::env::var_os("PATH"));
-        self.command.first().is_some_and(|program| find_program(program, path.as_deref()).is_some())
+        let own = self.env.get("PATH").filter(|_| self.launcher.is_empty());
+        let path = own.map(Into::into).or_else(|| std::env::var_os("PATH"));
+        self.local_program().is_some_and(|program| find_program(program, path.as_deref()).is_some())
+    }
+
+    /// What is started on this machine.
+    pub fn local_program(&self) -> Option<&String> {
+        self.launcher.first().or(self.command.first())
     }
 }
 

@@ -30,7 +30,7 @@ pub async fn roles(config: &Config) -> Vec<Finding> {
 }
 
 async fn examine_role(name: String, role: Role, is_optional: bool) -> Finding {
-    let program = role.command.first().cloned().unwrap_or_default();
+    let program = role.local_program().cloned().unwrap_or_default();
     // Only a known CLI is run: another program might take `--version` for its work.
     let cli = role.runner.and_then(|runner| runner::definition(runner).cli.as_ref());
     let cli = cli.filter(|cli| role.command.len() == 1 && Path::new(&program).ends_with(cli.program));

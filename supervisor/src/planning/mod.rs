@@ -144,11 +144,19 @@ impl Planner<'_> {
     fn program(&self, spec: &TaskSpec, cast: &Cast, place: usize, permissions: Permissions) -> Program {
         let role = &cast.role;
         let model = spec.model.clone().filter(|_| place == 0).or(role.model.clone());
+        let passed = self
+            .world
+            .env
+            .iter()
+            .filter(|(name, _)| role.pass_env.iter().any(|each| each.as_bytes() == name.0));
         Program {
             runner: role.runner,
             argv: cast.argv.clone(),
             args: role.args.iter().map(Bytes::from).collect(),
-            env: role.env.iter().map(|(name, value)| (name.into(), value.into())).collect(),
+            env: passed
+                .cloned()
+                .chain(role.env.iter().map(|(name, value)| (name.into(), value.into())))
+                .collect(),
             price: model.as_ref().and_then(|model| self.config.prices.get(model)).copied(),
             model,
             launcher: role.launcher.iter().map(Bytes::from).collect(),

@@ -25,7 +25,7 @@ pub fn fork() -> io::Result<Fork> {
     if !CHECKED.get_or_init(|| Stat::of(own_pid()).is_some_and(|own| own.threads == 1)) {
         return Err(io::Error::other("only a process with one thread can fork, and it needs /proc"));
     }
-    // SAFETY: the keeper and the nursery, which alone call this, never start a thread.
+    // SAFETY: the keeper, the nursery and the outpost, which alone call this, never start a thread.
     Ok(match unsafe { unistd::fork() }? {
         ForkResult::Parent { child } => Fork::Parent { child: child.as_raw() },
         ForkResult::Child => Fork::Child,

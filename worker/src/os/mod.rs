@@ -7,6 +7,7 @@ mod confinement;
 mod daemon;
 pub mod landlock;
 mod spawn;
+mod terminations;
 pub mod tree;
 
 pub use children::{Change, Children, reap};
@@ -17,6 +18,7 @@ pub use daemon::{
 };
 pub use spawn::find_program;
 pub(crate) use spawn::{SpawnError, Stage, spawn};
+pub(crate) use terminations::Terminations;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -64,6 +66,11 @@ impl<'a, Name> Interests<'a, Name> {
             self.fds.push(PollFd::new(fd, flags));
             self.names.push(name);
         }
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&Name) -> bool) {
+        (self.names, self.fds) =
+            self.names.drain(..).zip(self.fds.drain(..)).filter(|(name, _)| keep(name)).unzip();
     }
 
     /// The names of what is ready, in the order in which they were added.

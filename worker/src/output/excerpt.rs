@@ -59,6 +59,12 @@ impl Excerpt {
         self.tail.extend(latest);
     }
 
+    /// The latest bytes, as text.
+    pub fn end(&self) -> Cow<'_, str> {
+        let tail = &self.tail[self.tail.len().saturating_sub(self.max)..];
+        lossy(&tail[character_remainder(tail)..])
+    }
+
     /// This stream, followed by the end of `stderr`, in at most `max` bytes of UTF-8.
     pub fn result(&self, stderr: Option<&Self>) -> TaskResult {
         let Some(stderr) = stderr.filter(|stderr| !stderr.is_empty()) else { return self.cut(self.max, 2) };

@@ -9,14 +9,15 @@ use std::path::PathBuf;
 
 pub use excerpt::Excerpt;
 pub use log::{Extent, LogReader};
+pub(crate) use mask::Masker;
 pub use mask::Secrets;
 pub(crate) use relay::Relay;
-use subvisor_protocol::job::Tally;
 use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::{Home, RunId};
 
 use log::LogWriter;
-use mask::Masker;
+
+use crate::reporter::Reporter;
 
 /// The most text in one event.
 const TRANSCRIBED_BYTES: usize = 2000;
@@ -39,10 +40,25 @@ impl Stream {
     }
 }
 
+/// Where a stream's bytes go: to its file, or on the far side of a launcher to whoever takes them.
+struct Sink {
+    file: LogWriter,
+    diverted: Option<Vec<u8>>,
+}
+
+impl Sink {
+    fn write(&mut self, bytes: &[u8]) {
+        match &mut self.diverted {
+            Some(waiting) => waiting.extend(bytes),
+            None => self.file.write(bytes),
+        }
+    }
+}
+
 /// One stored stream.
 pub(crate) struct Capture {
     masker: Masker,
-    log: LogWriter,
+    log: Sink,
     pub excerpt: Excerpt,
     /// What the transcript has not taken yet.
     pub latest: Excerpt,
@@ -55,6 +71,10 @@ impl Capture {
             self.excerpt.push(masked);
             self.latest.push(masked);
         });
+    }
+
+    pub fn take_diverted(&mut self) -> Vec<u8> {
+        self.log.diverted.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// Starts the excerpt anew, so that a run which is cut short gives its last text.
@@ -87,7 +107,10 @@ impl Output {
     pub fn new(home: &Home, run: RunId, limits: &Limits, secrets: Secrets, resume: bool) -> Self {
         let [out, err, answer] = Stream::ALL.map(|stream| Capture {
             masker: Masker::new(secrets.clone()),
-            log: LogWriter::new(stream.path(home, run), limits.cap(Key::MaxOutputBytes), resume),
+            log: Sink {
+                file: LogWriter::new(stream.path(home, run), limits.cap(Key::MaxOutputBytes), resume),
+                diverted: None,
+            },
             excerpt: Excerpt::new(limits.cap(Key::MaxResultBytes) as usize),
             latest: Excerpt::new(TRANSCRIBED_BYTES),
         });
@@ -99,28 +122,36 @@ impl Output {
         self.err.log.write(format!("{}\n", self.secrets.mask(line)).as_bytes());
     }
 
+    /// In the order of [`Stream::ALL`].
+    pub fn captures(&mut self) -> [&mut Capture; 3] {
+        [&mut self.out, &mut self.err, &mut self.answer]
+    }
+
+    /// From now on no file is written.
+    pub fn divert(&mut self) {
+        self.captures().into_iter().for_each(|capture| capture.log.diverted = Some(Vec::new()));
+    }
+
     pub fn close(&mut self) {
-        [&mut self.out, &mut self.err, &mut self.answer].into_iter().for_each(Capture::close);
+        self.captures().into_iter().for_each(Capture::close);
     }
 
     fn logs(&self) -> impl Iterator<Item = &LogWriter> {
-        [&self.out.log, &self.err.log, &self.answer.log].into_iter()
+        [&self.out, &self.err, &self.answer].into_iter().map(|capture| &capture.log.file)
     }
 
     pub fn stored_bytes(&self) -> u64 {
         self.logs().map(LogWriter::kept).sum()
     }
 
-    pub fn count_into(&self, tally: &mut Tally) {
+    /// Brings a report's counts up to date, and warns of a log that has stopped short.
+    pub fn account(&mut self, reporter: &mut Reporter) {
+        if let Some(error) = self.captures().into_iter().find_map(|capture| capture.log.file.failure.take()) {
+            reporter.warn(format!("A log cannot be written, so further output is only counted: {error}."));
+        }
+        let tally = &mut reporter.state.tally;
         tally.output_bytes = self.skipped_bytes + self.logs().map(LogWriter::total).sum::<u64>();
         tally.dropped_bytes = tally.output_bytes - self.stored_bytes();
-    }
-
-    /// Why a log stopped short, if one did.
-    pub fn take_failure(&mut self) -> Option<std::io::Error> {
-        [&mut self.out, &mut self.err, &mut self.answer]
-            .into_iter()
-            .find_map(|capture| capture.log.failure.take())
     }
 }
 

@@ -15,6 +15,7 @@ mod tail;
 mod text;
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -118,6 +119,8 @@ impl Brief<'_> {
         let path = self.home.handouts().join(name);
         // Another worker's program may be reading it.
         let draft = path.with_extension(self.id.run.task.to_string());
+        // On the far side of a launcher, the home is a scratch folder that nothing else needs.
+        let _ = std::fs::DirBuilder::new().recursive(true).mode(0o700).create(self.home.handouts());
         let written = std::fs::write(&draft, content).and_then(|()| std::fs::rename(&draft, &path));
         written.map_err(|error| format!("cannot write {}: {error}", path.display())).map(|()| path)
     }
