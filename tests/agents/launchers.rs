@@ -128,6 +128,18 @@ fn a_stop_climbs_the_ladder_on_the_far_side() {
 }
 
 #[test]
+fn a_stop_that_gets_no_answer_ends_the_launcher_and_says_so() {
+    let mut wired = Wired::new();
+    wired.rig.call(&["set", &wired.task, "sessionGoneTimeoutMs=10m"]).ok();
+    wired.rig.call(&["inject", &wired.task, "freeze"]).ok();
+    let task = wired.rig.json(&["stop", "--grace", "100ms", &wired.task]);
+    assert_fields!(task, {"reason": "stopped", "stoppedBy": "kill"});
+    assert_says(&wired.rig.events(&wired.task, "warning")[0], "has not confirmed its end");
+    wired.far_side.wait().unwrap();
+    eventually("the far tree is gone", || wired.rig.programs().is_empty());
+}
+
+#[test]
 fn the_recorded_pid_is_the_launchers_and_its_death_ends_both_sides() {
     let wired = Wired::new();
     let launcher = wired.launcher;

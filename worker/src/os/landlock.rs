@@ -47,7 +47,7 @@ fn ruleset(hides_home: bool, deny_tcp: bool) -> Result<RulesetCreated, RulesetEr
     ruleset.set_compatibility(CompatLevel::BestEffort).handle_access(AccessFs::ResolveUnix)?.create()
 }
 
-/// A ruleset for each fence, for [`enter`].
+/// A ruleset for each fence, for `enter`.
 pub fn prepare(home: &Home, fences: &[Fence]) -> Result<Vec<OwnedFd>, String> {
     let build = |(place, fence)| match build(home, fence, place == 0) {
         Ok(ruleset) => Option::from(ruleset).ok_or_else(|| "the kernel has no Landlock".to_owned()),

@@ -5,7 +5,7 @@
 //!                                                     └─ warden
 //! ```
 //!
-//! The [`Bridge`] stands where a [`Run`](crate::run::Run) would, with the launcher as its tree. The
+//! The `Bridge` stands where a `Run` would, with the launcher as its tree. The
 //! [`outpost`] has the real `Run`.
 
 mod bridge;
