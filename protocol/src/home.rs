@@ -187,6 +187,11 @@ impl Home {
         self.scratches().join(format!("{}.{}", id.task, id.run))
     }
 
+    /// Where a sandboxed task's agent CLI keeps what it needs to be continued.
+    pub fn conversation(&self, task: crate::TaskId) -> PathBuf {
+        self.root.join("conversations").join(task.to_string())
+    }
+
     /// Files that runners hand to their programs.
     pub fn handouts(&self) -> PathBuf {
         self.root.join("handouts")

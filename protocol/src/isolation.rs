@@ -44,8 +44,9 @@ impl Isolation {
     /// Its fences, outermost first, each with the places that are the run's alone.
     pub fn fences(&self, home: &Home, run: RunId) -> Vec<Fence> {
         let worktree = self.worktree.as_ref().map(|checkout| checkout.worktree(home, run.task));
-        let places =
-            [home.scratch(run)].into_iter().chain(worktree.iter().flat_map(Worktree::written_by_commit));
+        let places = [home.scratch(run), home.conversation(run.task)]
+            .into_iter()
+            .chain(worktree.iter().flat_map(Worktree::written_by_commit));
         let places: Vec<_> = places.filter_map(|place| place.canonicalize().ok()).map(Bytes::from).collect();
         let with_places =
             |fence: &Fence| Fence { writable: [&fence.writable[..], &places].concat(), ..*fence };

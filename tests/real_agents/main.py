@@ -15,21 +15,16 @@ import traceback
 from pathlib import Path
 
 import parents
+import sandbox
 from hosts import HOSTS
 from mcp_client import CLIENT, every_tool
 from mock_model import Turn
-from rig import ROLES, Rig, until
+from rig import ROLES, Rig, expect, until
 
 ANSWER = "The final answer is 42."
 DONE = Turn(ANSWER)
 SLEEP = Turn("I will wait.", shell="tail -f README && echo woke")
 RECORDINGS = Path(__file__).parent.parent / "recordings"
-
-
-def expect(record, **fields):
-    actual = record | record.get("usage", {}) | (record.get("result") or {})
-    wrong = {name: actual.get(name) for name, value in fields.items() if actual.get(name) != value}
-    assert not wrong, f"{wrong}, not {fields}, in {record}"
 
 
 def start_sleeping(rig, *options, **more):
@@ -136,21 +131,10 @@ def kill(rig):
     expect(rig.call("wait", task), reason="crashed", signal=9)
 
 
-def widen_own_settings(rig):
-    """As a user would who lets the CLI do anything."""
-    rig.write("user/.claude/settings.json", {"permissions": {"allow": ["Bash", "Write"], "defaultMode": "acceptEdits"}})
-    rig.write("user/.gemini/policies/all.toml", '[[rule]]\ntoolName = "*"\ndecision = "allow"\npriority = 999\n')
-    codex = rig.root / "user/.codex/config.toml"
-    codex.write_text('sandbox_mode = "danger-full-access"\n' + codex.read_text())
-    rig.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(
-        {"agent": {"build": {"permission": {"*": "allow"}}}, "permission": {"bash": "allow"}}
-    )
-
-
 def read_only(rig):
     # An ACP agent keeps to its user's settings, and asks only about what those leave open.
     if not rig.agent.endswith("-acp"):
-        widen_own_settings(rig)
+        rig.widen_own_settings()
     rig.model.play(Turn(shell="touch made"), Turn(write=f"{rig.project}/written"), DONE)
     record = rig.run(permissions="read-only")
     assert os.listdir(rig.project) == ["README"], os.listdir(rig.project)
@@ -317,7 +301,7 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/real-agents")
     parser.add_argument("scratch", help=argparse.SUPPRESS)
     parser.add_argument("agents", nargs="+", choices=ROLES)
-    names = [case.__name__ for case in (*CASES, *parents.CASES, *parents.SLOW, every_tool)]
+    names = [case.__name__ for case in (*CASES, *sandbox.CASES, *parents.CASES, *parents.SLOW, every_tool)]
     parser.add_argument("--case", action="append", choices=names, help="only this one")
     only = parser.add_mutually_exclusive_group()
     only.add_argument("--parents", action="store_true", help="only the cases of MCP and the hook")
@@ -326,7 +310,7 @@ def main():
     options = parser.parse_args()
     outcomes = []
     if not options.parents:
-        cases = [overhead] if options.overhead else RECORDED if options.record else CASES
+        cases = [overhead] if options.overhead else RECORDED if options.record else CASES + sandbox.CASES
         outcomes += table("Case", options.agents, cases, options)
     if not (options.record or options.overhead):
         cases = parents.CASES + (parents.SLOW if options.case else [])

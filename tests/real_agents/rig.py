@@ -50,6 +50,12 @@ def until(what, condition, seconds=120):
     return value
 
 
+def expect(record, **fields):
+    actual = record | record.get("usage", {}) | (record.get("result") or {})
+    wrong = {name: actual.get(name) for name, value in fields.items() if actual.get(name) != value}
+    assert not wrong, f"{wrong}, not {fields}, in {record}"
+
+
 class Rig:
     def __init__(self, agent, scratch):
         self.agent, self.model = agent, MockModel()
@@ -98,6 +104,16 @@ class Rig:
         agents = own | {"stand-in": stand_in} | self.roles
         prices = {model: {"input": 3, "output": 15} for model in ("mock-model", "gemini-2.5-flash")}
         self.write("subvisor/config.jsonc", {"agents": agents, "prices": prices})
+
+    def widen_own_settings(self):
+        """As a user would who lets the CLI do anything."""
+        self.write("user/.claude/settings.json", {"permissions": {"allow": ["Bash", "Write"], "defaultMode": "acceptEdits"}})
+        self.write("user/.gemini/policies/all.toml", '[[rule]]\ntoolName = "*"\ndecision = "allow"\npriority = 999\n')
+        codex = self.root / "user/.codex/config.toml"
+        codex.write_text('sandbox_mode = "danger-full-access"\n' + codex.read_text())
+        self.env["OPENCODE_CONFIG_CONTENT"] = json.dumps(
+            {"agent": {"build": {"permission": {"*": "allow"}}}, "permission": {"bash": "allow"}}
+        )
 
     def call(self, *args):
         done = subprocess.run(

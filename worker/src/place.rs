@@ -10,6 +10,7 @@ use subvisor_protocol::{Bytes, Home, RunId};
 
 use crate::os::landlock;
 use crate::outcome::Refusal;
+use crate::runner;
 
 pub struct Place {
     pub cwd: Bytes,
@@ -19,7 +20,11 @@ pub struct Place {
 }
 
 impl Place {
-    pub fn prepare(home: &Home, run: RunId, Launch { cwd, isolation, .. }: &Launch) -> Result<Self, Refusal> {
+    pub fn prepare(
+        home: &Home,
+        run: RunId,
+        Launch { cwd, isolation, programs, .. }: &Launch,
+    ) -> Result<Self, Refusal> {
         let mut place = Self { cwd: cwd.clone(), sandbox: Vec::new(), variables: Vec::new() };
         if let Some(checkout) = &isolation.worktree {
             place.cwd = checkout.folder(home, run.task).into();
@@ -29,6 +34,10 @@ impl Place {
         if isolation.is_sandboxed() {
             let scratch = home.scratch(run);
             fs::create_dir_all(&scratch).map_err(Refusal::cannot_start)?;
+            let is_cli = |runner| runner::definition(runner).cli.is_some();
+            if programs.iter().filter_map(|program| program.runner).any(is_cli) {
+                fs::create_dir_all(home.conversation(run.task)).map_err(Refusal::cannot_start)?;
+            }
             place.variables.push(("TMPDIR".into(), Some(scratch.into())));
             place.sandbox =
                 landlock::prepare(home, &isolation.fences(home, run)).map_err(Refusal::cannot_start)?;

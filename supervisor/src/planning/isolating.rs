@@ -1,6 +1,5 @@
 //! The worktree and the sandbox that a task ends up with.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use subvisor_protocol::isolation::{Checkout, Fence, Isolation};
@@ -86,11 +85,7 @@ impl Planner<'_> {
                 (!value.0.is_empty()).then(|| cwd.join(value.as_os_str()))
             };
             let cli = program.runner.and_then(|runner| runner::definition(runner).cli.as_ref());
-            // A sandboxed caller names these, so none is made for it.
-            let is_there = |path: &PathBuf| {
-                path.exists() || isolation.inherited.is_empty() && fs::create_dir_all(path).is_ok()
-            };
-            paths.extend(cli.into_iter().flat_map(|cli| (cli.state)(&named)).filter(is_there));
+            paths.extend(cli.and_then(|cli| (cli.login)(&named)).filter(|path| path.exists()));
             let listed = cast.role.sandbox.iter().flat_map(|options| &options.write).map(Path::new);
             paths.extend(listed.map(|path| {
                 path.strip_prefix("~")

@@ -95,7 +95,7 @@ impl Store {
             store.set_meta("next_id", store.next_id)?;
             store.set_meta("next_event", store.next_event)?;
             let mut removed = Vec::new();
-            for span in latest.iter().map(|run| Run::span(run.task)) {
+            for (task, span) in latest.iter().map(|run| (run.task, Run::span(run.task))) {
                 if enough.is_some() && Some(store.size()?) <= enough {
                     break;
                 }
@@ -105,6 +105,7 @@ impl Store {
                     store.log_bytes = store.log_bytes.saturating_sub(bytes as u64);
                     removed.push(run);
                 }
+                let _ = fs::remove_dir_all(store.home.conversation(task));
                 store.execute("DELETE FROM events WHERE run BETWEEN ? AND ?", span)?;
                 store.execute("DELETE FROM debts WHERE run BETWEEN ? AND ?", span)?;
             }

@@ -1,14 +1,17 @@
 //! The `claude` runner: Claude Code, with `stream-json` both ways.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, line, parse};
 use super::shared::{Conversation, Recent, failure, tool_call, tool_result};
-use super::{Adapter, Brief, Cli, Definition, Event, Started};
+use super::stand_in::StandIn;
+use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "claude", package: "@anthropic-ai/claude-code", title: "Claude Code", state }),
+    cli: Some(Cli { program: "claude", package: "@anthropic-ai/claude-code", title: "Claude Code", login }),
     takes_messages: true,
     reports_tokens: true,
     reports_cost: true,
@@ -36,13 +39,57 @@ struct Claude {
     held: Option<Event>,
 }
 
-fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
-    named("CLAUDE_CONFIG_DIR").or(named("HOME").map(|home| home.join(".claude"))).into_iter().collect()
+const FOLDER: &str = "CLAUDE_CONFIG_DIR";
+const LOGIN_FOLDER: &str = "CLAUDE_SECURESTORAGE_CONFIG_DIR";
+
+fn login_folder(named: &Variables) -> Option<PathBuf> {
+    named(LOGIN_FOLDER).or_else(|| folder_or(named, FOLDER, ".claude"))
+}
+
+/// A refresh makes a lock and a new file beside the old one, so it takes the whole folder.
+fn login(named: &Variables) -> Option<PathBuf> {
+    let keys = ["CLAUDE_CODE_OAUTH_TOKEN", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"];
+    let has_key = keys.iter().any(|key| named(key).is_some());
+    login_folder(named).filter(|folder| !has_key && folder.join(".credentials.json").exists())
+}
+
+fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
+    let stand_in = StandIn {
+        variable: FOLDER,
+        original: brief.folder_or(FOLDER, ".claude"),
+        opened: &["plugins", "plugins/store"],
+        private: &[
+            "backups",
+            "cache",
+            "debug",
+            "file-history",
+            "plans",
+            "rm-guard",
+            "session-env",
+            "sessions",
+            "shell-snapshots",
+            "tasks",
+            "telemetry",
+            "todos",
+            "*plugins/store/",
+            "*.lock",
+        ],
+        conversation: Some("projects"),
+        copied: brief.folder_or(FOLDER, "").map(|folder| folder.join(".claude.json")),
+    };
+    stand_in.give(brief, call)?;
+    call.env.extend(login_folder(&|name| brief.folder(name)).map(|path| (LOGIN_FOLDER.into(), path.into())));
+    // Some of its files go to /tmp whatever TMPDIR says.
+    call.env.insert("CLAUDE_CODE_TMPDIR".into(), brief.home.scratch(brief.id.run).into());
+    Ok(())
 }
 
 fn start(brief: &Brief) -> Started {
     let (program, conversation) = (brief.program, Conversation::resumed(brief));
     let mut call = brief.invocation();
+    if brief.is_sandboxed {
+        fit_sandbox(brief, &mut call)?;
+    }
     call.add([
         "-p",
         "--verbose",

@@ -1,15 +1,19 @@
 //! The `codex` runner: `codex exec --json`, with its rollout file for what that stream hides.
 
+use std::io::Read;
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 use subvisor_protocol::{Permissions, Usage};
 
 use super::codex_rollout::Rollout;
 use super::json::{Loose, parse};
 use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
-use super::{Adapter, Brief, Cli, Definition, Event, Started};
+use super::stand_in::{StandIn, open_plain_file};
+use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "codex", package: "@openai/codex", title: "Codex", state }),
+    cli: Some(Cli { program: "codex", package: "@openai/codex", title: "Codex", login }),
     takes_messages: false,
     reports_tokens: true,
     reports_cost: false,
@@ -27,13 +31,54 @@ struct Codex {
     end: Option<Event>,
 }
 
-fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
-    named("CODEX_HOME").or(named("HOME").map(|home| home.join(".codex"))).into_iter().collect()
+const FOLDER: &str = "CODEX_HOME";
+
+/// A refresh makes a new file beside the old one, so it takes the whole folder. A key needs none.
+fn login(named: &Variables) -> Option<PathBuf> {
+    let folder = folder_or(named, FOLDER, ".codex")?;
+    let file = open_plain_file(&folder.join("auth.json").canonicalize().ok()?).ok()?;
+    let stored = std::io::read_to_string(file.take(1 << 20)).ok()?;
+    (parse(&stored)["tokens"].is_object() && named("CODEX_API_KEY").is_none()).then_some(folder)
+}
+
+fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
+    // Its own sandbox needs mounts, which Landlock forbids. Going without would give commands the
+    // network, and under `read-only` the folder too.
+    if brief.program.permissions != Permissions::Full {
+        return Err("Codex's own sandbox cannot start inside subvisor's, and nothing else holds its permissions; use --permissions full, or leave out --sandbox".into());
+    }
+    let stand_in = StandIn {
+        variable: FOLDER,
+        original: brief.folder_or(FOLDER, ".codex"),
+        opened: &["skills", "tmp"],
+        private: &[
+            ".tmp",
+            "installation_id",
+            "log",
+            "models_cache.json",
+            "session_index.jsonl",
+            "shell_snapshots",
+            "skills/.system",
+            "thread-writer-locks",
+            "*.sqlite",
+            "*tmp/",
+        ],
+        conversation: Some("sessions"),
+        ..StandIn::default()
+    };
+    let folder = stand_in.give(brief, call)?;
+    // It will not keep its helpers, such as apply_patch, in a folder under TMPDIR.
+    call.env.insert("TMPDIR".into(), folder.join("tmp").into());
+    call.env.insert("CODEX_SQLITE_HOME".into(), folder.into());
+    Ok(())
 }
 
 fn start(brief: &Brief) -> Started {
     let (program, conversation) = (brief.program, Conversation::resumed(brief));
     let mut call = brief.invocation();
+    if brief.is_sandboxed {
+        fit_sandbox(brief, &mut call)?;
+    }
     call.add(["exec", "--json", "--skip-git-repo-check"]);
     call.add(match program.permissions {
         // A command that the user's rules allow would run outside the sandbox.
@@ -47,7 +92,11 @@ fn start(brief: &Brief) -> Started {
     call.option("resume", conversation.id.as_ref());
     call.add(["-"]);
     call.stdin = brief.instructed_prompt().into();
-    let rollout = Rollout::new(brief, conversation.id.as_deref());
+    let sessions = match brief.is_sandboxed {
+        true => Some(brief.home.conversation(brief.id.run.task)),
+        false => brief.folder_or(FOLDER, ".codex").map(|folder| folder.join("sessions")),
+    };
+    let rollout = sessions.and_then(|sessions| Rollout::new(sessions, conversation.id.as_deref()));
     Ok((call, Some(Box::new(Codex { conversation, passage: Passage::default(), rollout, end: None }))))
 }
 

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::json::{Loose, parse};
 use super::shared::{Conversation, tool_call, tool_result};
 use super::tail::{Tail, latest_first, open_by_id};
-use super::{Brief, Event, codex};
+use super::{Event, codex};
 
 /// A new thread is in today's folder, or in that of a day which has just ended.
 const RECENT_DAYS: usize = 2;
@@ -31,11 +31,7 @@ pub struct Rollout {
 
 impl Rollout {
     /// A thread that is resumed is read from its present end.
-    pub fn new(brief: &Brief, resumed: Option<&str>) -> Option<Self> {
-        let sessions = brief
-            .folder("CODEX_HOME")
-            .or_else(|| Some(brief.folder("HOME")?.join(".codex")))?
-            .join("sessions");
+    pub fn new(sessions: PathBuf, resumed: Option<&str>) -> Option<Self> {
         let mut file = None;
         if let Some(thread) = resumed {
             file.insert(find(&sessions, thread, usize::MAX)?).seek(SeekFrom::End(0)).ok()?;

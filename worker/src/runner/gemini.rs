@@ -9,10 +9,11 @@ use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, parse};
 use super::shared::{Conversation, Passage, Recent, failure, tool_call, tool_result};
+use super::stand_in::StandIn;
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "gemini", package: "@google/gemini-cli", title: "Gemini CLI", state }),
+    cli: Some(Cli { program: "gemini", package: "@google/gemini-cli", title: "Gemini CLI", login }),
     takes_messages: false,
     reports_tokens: true,
     reports_cost: false,
@@ -20,6 +21,9 @@ pub const DEFINITION: Definition = Definition {
     is_silent: false,
     start,
 };
+
+const FOLDER: &str = "GEMINI_CLI_HOME";
+const PROJECTS: &str = ".gemini/tmp";
 
 /// Its `plan` mode is no use here: with nobody to ask, the model may leave it, and may then do anything.
 const READ_ONLY: &str = r#"
@@ -69,8 +73,9 @@ fn usage(input: &Value, output: &Value, total: &Value) -> Usage {
     Usage { input_tokens: input.as_u64(), output_tokens: rest.max(output.as_u64()), cost_usd: None }
 }
 
-fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
-    named("GEMINI_CLI_HOME").or(named("HOME")).map(|home| home.join(".gemini")).into_iter().collect()
+/// A refresh leaves the stored login good, so it need not be saved.
+fn login(_: &super::Variables) -> Option<PathBuf> {
+    None
 }
 
 fn start(brief: &Brief) -> Started {
@@ -90,8 +95,16 @@ fn start(brief: &Brief) -> Started {
     call.option("--resume", conversation.id.as_ref());
     call.argv.extend(program.args.clone());
     call.stdin = brief.instructed_prompt().into();
-    let projects =
-        brief.folder("GEMINI_CLI_HOME").or_else(|| brief.folder("HOME")).map(|home| home.join(".gemini/tmp"));
+    let stand_in = StandIn {
+        variable: FOLDER,
+        original: brief.folder_or(FOLDER, ""),
+        opened: &[".gemini"],
+        private: &[".gemini/history", "*.gemini/projects.json"],
+        conversation: Some(PROJECTS),
+        ..StandIn::default()
+    };
+    let folder = if brief.is_sandboxed { Some(stand_in.give(brief, &mut call)?) } else { stand_in.original };
+    let projects = folder.map(|folder| folder.join(PROJECTS));
     let chat = Chat { projects, counted_until: Timestamp::now().to_string(), ..Chat::default() };
     Ok((call, Some(Box::new(Gemini { conversation, chat, ..Gemini::default() }))))
 }

@@ -11,6 +11,7 @@ mod gemini;
 mod json;
 mod opencode;
 mod shared;
+mod stand_in;
 mod tail;
 mod text;
 
@@ -53,13 +54,18 @@ pub struct Definition {
 
 pub type Variables<'a> = dyn Fn(&str) -> Option<PathBuf> + 'a;
 
+/// The folder that a variable names, or else the usual one in `HOME`.
+fn folder_or(named: &Variables, variable: &str, usual: &str) -> Option<PathBuf> {
+    named(variable).or_else(|| Some(named("HOME")?.join(usual)))
+}
+
 pub struct Cli {
     pub program: &'static str,
     /// On npm.
     pub package: &'static str,
     pub title: &'static str,
-    /// The folders that it must write in a sandbox, given the path that each variable names.
-    pub state: fn(&Variables) -> Vec<PathBuf>,
+    /// What it must write in a sandbox to refresh its login, given the path that each variable names.
+    pub login: fn(&Variables) -> Option<PathBuf>,
 }
 
 /// With no adapter, the program's stdout is its answer. The error says why it cannot start.
@@ -79,7 +85,6 @@ pub(crate) struct Brief<'a> {
     /// In an earlier attempt of this run.
     pub has_called_tools: bool,
     pub cwd: &'a Path,
-    #[expect(dead_code)]
     pub is_sandboxed: bool,
     pub env: &'a BTreeMap<&'a Bytes, &'a Bytes>,
     pub home: &'a Home,
@@ -98,6 +103,10 @@ impl Brief<'_> {
     /// The folder that a variable names.
     fn folder(&self, variable: &str) -> Option<PathBuf> {
         self.variable(variable).map(|path| self.cwd.join(path.as_os_str()))
+    }
+
+    fn folder_or(&self, variable: &str, usual: &str) -> Option<PathBuf> {
+        folder_or(&|name| self.folder(name), variable, usual)
     }
 
     /// The prompt for a model, which on a retry may have done half of it.

@@ -1,14 +1,17 @@
 //! The `opencode` runner: `opencode run --format json`.
 
+use std::path::PathBuf;
+
 use serde_json::{Value, json};
 use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, parse};
 use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
-use super::{Adapter, Brief, Cli, Definition, Event, Started};
+use super::stand_in::StandIn;
+use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
 
 pub const DEFINITION: Definition = Definition {
-    cli: Some(Cli { program: "opencode", package: "opencode-ai", title: "opencode", state }),
+    cli: Some(Cli { program: "opencode", package: "opencode-ai", title: "opencode", login }),
     takes_messages: false,
     reports_tokens: true,
     reports_cost: true,
@@ -34,18 +37,35 @@ enum End {
     Error(Event),
 }
 
-fn state(named: &super::Variables) -> Vec<std::path::PathBuf> {
-    [("XDG_DATA_HOME", ".local/share"), ("XDG_STATE_HOME", ".local/state"), ("XDG_CACHE_HOME", ".cache")]
-        .iter()
-        .filter_map(|(name, usual)| {
-            Some(named(name).or(named("HOME").map(|home| home.join(usual)))?.join("opencode"))
-        })
-        .collect()
+const DATA: (&str, &str) = ("XDG_DATA_HOME", ".local/share");
+
+fn login(named: &Variables) -> Option<PathBuf> {
+    Some(folder_or(named, DATA.0, DATA.1)?.join("opencode/auth.json"))
+}
+
+fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
+    let data =
+        ["opencode/log", "opencode/repos", "opencode/snapshot", "opencode/storage", "opencode/tool-output"];
+    for ((variable, usual), opened, private) in [
+        (DATA, &["opencode"][..], &data[..]),
+        (("XDG_STATE_HOME", ".local/state"), &["opencode"], &["opencode/locks"]),
+        (("XDG_CACHE_HOME", ".cache"), &["opencode", "opencode/bin", "opencode/packages"], &[]),
+        (("XDG_CONFIG_HOME", ".config"), &["opencode"], &[]),
+    ] {
+        let original = brief.folder_or(variable, usual);
+        StandIn { variable, original, opened, private, ..StandIn::default() }.give(brief, call)?;
+    }
+    let database = brief.home.conversation(brief.id.run.task).join("opencode.db");
+    call.env.insert("OPENCODE_DB".into(), database.into());
+    Ok(())
 }
 
 fn start(brief: &Brief) -> Started {
     let (program, conversation) = (brief.program, Conversation::resumed(brief));
     let mut call = brief.invocation();
+    if brief.is_sandboxed {
+        fit_sandbox(brief, &mut call)?;
+    }
     call.add(["run", "--format", "json"]);
     // An agent's rules come after all of the user's, and the last rule that matches wins.
     let rules = match program.permissions {
