@@ -59,7 +59,10 @@ def sandbox_in_a_used_home(rig):
     if rig.agent not in LISTED:
         moved = rig.call("continue", "--sandbox", "--permissions", "full", outside["id"], "Go on.")
         assert "not begun in a sandbox" in str(moved.get("message")), moved
+    # The others need their settings to find the model at all.
+    rig.write("user/.claude/settings.json", {"language": "BASQUE"})
     work_and_continue(rig)
+    assert rig.agent != "claude" or "BASQUE" in rig.model.requests[0]
 
 
 def sandbox_and_worktree(rig):
