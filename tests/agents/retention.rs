@@ -33,6 +33,16 @@ fn an_old_task_goes_with_its_logs_and_is_then_known_as_expired() {
 }
 
 #[test]
+fn a_sandboxed_conversation_goes_with_its_task() {
+    let rig = Rig::with_limits(json!({"retentionMs": "50ms"}));
+    let id = rig.start_script(&[], "hang");
+    let conversation = rig.home.join("conversations").join(&id);
+    std::fs::create_dir_all(conversation.join("chats")).unwrap();
+    rig.call(&["stop", &id]).ok();
+    eventually("it is removed", || !conversation.exists());
+}
+
+#[test]
 fn a_task_that_is_continued_outlasts_its_first_runs_clean_up_and_retention() {
     let rig = Rig::new();
     let (first, witness) = (rig.play(&[], "checkpoint c; answer one"), rig.play(&[], "answer later"));
