@@ -1,20 +1,23 @@
-"""Running and timing subvisor and its peer, each with a scratch folder of its own."""
+"""Running and timing programs in a scratch folder."""
 
 import itertools
 import json
 import os
 import shutil
-import statistics
+import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 QUIET = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (0, 1, 2)]
+# Lets a process that was just started reach its wait.
+SETTLE = 0.02
+TREE = "sleep 600 & sleep 600 & wait"
 
 
 @dataclass
@@ -46,6 +49,7 @@ class Rig:
     folder: Path
     build: Path
     env: dict[str, str]
+    children: list[int] = field(default_factory=list)
 
     def program(self, name: str) -> Program:
         return Program(shutil.which(name) or name, self.env)
@@ -54,9 +58,25 @@ class Rig:
     def subvisor(self) -> Program:
         return Program(str(self.build / "subvisor"), self.env)
 
-    @property
-    def tsp(self) -> Program:
-        return self.program("tsp")
+    def shell(self, line: str) -> float:
+        return self.program("sh").seconds("-c", line)
+
+    def reap_later(self, pid: int) -> None:
+        self.children.append(pid)
+
+    def batch_file(self, count: int, command: list[str]) -> Path:
+        file = self.folder / "batch.jsonl"
+        file.write_text(f"{json.dumps({'command': command})}\n" * count)
+        return file
+
+    def batch(self, count: int, jobs: int = 2) -> float:
+        """The time for each task."""
+        return self.subvisor.seconds("batch", "--jobs", str(jobs), str(self.batch_file(count, ["/bin/true"]))) / count
+
+    def stop_a_tree(self) -> float:
+        task = self.start("--", "sh", "-c", TREE)
+        time.sleep(SETTLE)
+        return self.subvisor.seconds("stop", task["id"])
 
     def configure(self, limits: dict[str, Any]) -> None:
         roles = {"echo": {"runner": "text", "command": ["/bin/cat"]}}
@@ -85,10 +105,10 @@ class Rig:
             yield lambda: float(ask(""))
 
     @contextmanager
-    def mcp_server(self) -> Iterator[Callable[..., float]]:
+    def mcp_server(self, *options: str) -> Iterator[Callable[..., float]]:
         """Gives a function that times a call of a tool with these arguments."""
         numbers = itertools.count()
-        with self.conversation(self.subvisor.path, "mcp") as ask:
+        with self.conversation(self.subvisor.path, "mcp", *options) as ask:
 
             def request(method: str, params: dict[str, Any]) -> float:
                 line = json.dumps({"jsonrpc": "2.0", "id": next(numbers), "method": method, "params": params})
@@ -122,16 +142,26 @@ def scratch_rig(build: Path) -> Iterator[Rig]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "home").mkdir()
-        env = {"PATH": "/usr/bin:/bin", "TMPDIR": name, "SUBVISOR_HOME": f"{name}/home", "TS_SOCKET": f"{name}/tsp"}
+        # pm2 needs the node that it was installed with.
+        folders = dict.fromkeys(
+            ["/usr/bin", "/bin", *(str(Path(path).parent) for path in map(shutil.which, ["node", "pueue"]) if path)]
+        )
+        env = {
+            "PATH": ":".join(folders),
+            "HOME": name,
+            "TMPDIR": name,
+            "SUBVISOR_HOME": f"{name}/home",
+            "TS_SOCKET": f"{name}/tsp",
+        }
         rig = Rig(folder, build, env)
         rig.configure({})
         try:
             rig.subvisor.seconds("run", "--", "/bin/true")
-            rig.tsp.seconds("-S", "2")
             yield rig
         finally:
             rig.subvisor.text("shutdown")
-            rig.tsp.text("-K")
+            for child in rig.children:
+                os.waitpid(child, 0)
 
 
 def read_proc(pid: int, name: str) -> str:
@@ -162,16 +192,37 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def in_turns(contenders: dict[str, tuple[int, Callable[[], float]]]) -> dict[str, list[float]]:
+    """Each contender's samples, as many as it asks for. They take turns, so that a busy moment costs them all."""
+    turns = sorted(
+        (n / count, place, name) for place, (name, (count, _)) in enumerate(contenders.items()) for n in range(count)
+    )
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    for _, _, name in turns:
+        samples[name].append(contenders[name][1]())
+    return samples
+
+
 def interleaved(rounds: int, *contenders: Callable[[], float]) -> list[list[float]]:
-    """Each contender's samples. They take turns, so that a busy moment costs them all."""
-    samples = [[contender() for contender in contenders] for _ in range(rounds)]
-    return [list(own) for own in zip(*samples, strict=True)]
+    return list(in_turns({str(place): (rounds, contender) for place, contender in enumerate(contenders)}).values())
 
 
-def milliseconds(samples: list[float]) -> str:
-    median = f"{statistics.median(samples) * 1000:.2f} ms"
-    return f"{median} (p99 {statistics.quantiles(samples, n=100)[98] * 1000:.2f})" if len(samples) >= 100 else median
+def timed(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
 
 
-def ratio(ours: list[float], theirs: list[float]) -> str:
-    return f"{statistics.median(ours) / statistics.median(theirs):.2f}x"
+def until(condition: Callable[[], object]) -> None:
+    give_up = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < give_up, "gave up waiting"
+        time.sleep(0.01)
+
+
+def until_waiter_returns(waiter: int, program: int) -> float:
+    time.sleep(SETTLE)
+    began = time.perf_counter()
+    os.kill(program, signal.SIGKILL)
+    os.waitpid(waiter, 0)
+    return time.perf_counter() - began

@@ -9,6 +9,7 @@ import termios
 import time
 from collections.abc import Iterator
 
+from report import Row
 from rig import Rig, cpu_seconds, figure
 
 TASKS, BUSY, SECONDS = 500, 40, 20
@@ -16,7 +17,7 @@ COLUMNS, LINES = 160, 50
 WORK = "repeat 9999 say Reading file {n}. & tool Read src/{n}.rs & usage 4000 200 0.01 & sleep 1s"
 
 
-def top(rig: Rig) -> Iterator[tuple[str, str, str, str]]:
+def top(rig: Rig) -> Iterator[Row]:
     for n in range(BUSY):
         rig.start("--model", f"model-{n}", "--max-tool-calls", "off", "--agent", "scripted", WORK)
     assert len(rig.start_sleepers(TASKS - BUSY)) == TASKS
