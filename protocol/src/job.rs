@@ -111,6 +111,8 @@ pub struct Job {
     pub program: usize,
     /// Another can take over if this one is rate-limited.
     pub has_fallback: bool,
+    /// Its caller waits for its end, and nobody for its start.
+    pub is_attended: bool,
     pub limits: Limits,
     /// What earlier attempts and runs left: counts to go on from, a conversation to resume.
     pub tally: Tally,

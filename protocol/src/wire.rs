@@ -1,17 +1,19 @@
 //! Frames, and the descriptors that travel with them, over an async socket.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
+use nix::errno::Errno;
+use nix::sys::socket::{MsgFlags, recv};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
-use tokio::net::UnixStream;
+use tokio::io::unix::AsyncFd;
 
 use crate::Error;
 use crate::codec::{self, Decoder};
 use crate::greeting::Greeting;
-use crate::os::socket;
+use crate::os::{register, socket};
 
 /// Why a connection is of no more use.
 #[derive(Debug, thiserror::Error)]
@@ -30,7 +32,8 @@ impl From<io::Error> for Broken {
 
 /// One end of a connection. Receiving is cancel-safe; sending is not.
 pub struct Wire {
-    pub stream: UnixStream,
+    /// Registered for reading alone, or each frame that the other end reads would wake this one.
+    pub stream: AsyncFd<OwnedFd>,
     pub decoder: Decoder,
     /// Descriptors that arrived and were not yet taken.
     pub fds: Vec<OwnedFd>,
@@ -39,7 +42,11 @@ pub struct Wire {
 impl Wire {
     pub fn new(stream: std::os::unix::net::UnixStream) -> io::Result<Self> {
         stream.set_nonblocking(true)?;
-        Ok(UnixStream::from_std(stream)?.into())
+        Ok(Self {
+            stream: register(stream.into(), Interest::READABLE)?,
+            decoder: Decoder::default(),
+            fds: Vec::new(),
+        })
     }
 
     pub async fn send(&self, message: &impl Serialize, fds: &[OwnedFd]) -> Result<(), Broken> {
@@ -49,16 +56,21 @@ impl Wire {
     pub async fn send_bytes(&self, mut bytes: &[u8], mut fds: &[OwnedFd]) -> io::Result<()> {
         while !bytes.is_empty() {
             let write = || socket::send(self.stream.as_fd(), bytes, fds);
-            // Trying first saves a trip through the reactor on a new connection.
             let sent = match write() {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    self.stream.async_io(Interest::WRITABLE, write).await
+                    let copy = register(self.stream.get_ref().try_clone()?, Interest::WRITABLE)?;
+                    copy.async_io(Interest::WRITABLE, |_| write()).await
                 }
                 sent => sent,
             };
             (bytes, fds) = (&bytes[sent?..], &[]);
         }
         Ok(())
+    }
+
+    /// Whether the other end is there, and has said nothing that was not asked for.
+    pub fn is_quiet(&self) -> bool {
+        recv(self.stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) == Err(Errno::EAGAIN)
     }
 
     pub async fn greeting(&mut self) -> Result<Greeting, Broken> {
@@ -81,13 +93,7 @@ impl Wire {
 
     /// Waits for more bytes and hands them to the decoder.
     pub async fn fill(&mut self) -> io::Result<()> {
-        let read = || socket::receive(self.stream.as_fd(), &mut self.decoder, &mut self.fds);
+        let read = |_: &OwnedFd| socket::receive(self.stream.as_fd(), &mut self.decoder, &mut self.fds);
         self.stream.async_io(Interest::READABLE, read).await
-    }
-}
-
-impl From<UnixStream> for Wire {
-    fn from(stream: UnixStream) -> Self {
-        Self { stream, decoder: Decoder::default(), fds: Vec::new() }
     }
 }

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use subvisor_protocol::greeting::PROTOCOL_VERSION;
 use subvisor_protocol::messages::Reply;
-use subvisor_protocol::os::{Inheritance, lock, socket};
+use subvisor_protocol::os::{Inheritance, lock, register, socket};
 use subvisor_protocol::{Bytes, Code, Home, Result};
 use subvisor_worker::os;
-use tokio::net::UnixListener;
+use tokio::io::Interest;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::core::{Caller, Input};
@@ -63,15 +63,17 @@ pub async fn serve(home: &Home, mode: Mode, inherited: Option<RawFd>) -> Result<
     let (driver, handle) =
         started.inspect_err(|error| tracing::error!(target: logging::FILE_ONLY, "{error}"))?;
     forward_signals(&handle).map_err(failed("handle signals"))?;
-    let listener = socket::listen(&home.socket())
-        .and_then(|listener| listener.set_nonblocking(true).and(UnixListener::from_std(listener)));
+    let listener = socket::listen(&home.socket()).and_then(|listener| {
+        listener.set_nonblocking(true).and(register(listener.into(), Interest::READABLE))
+    });
     let accepting = tokio::spawn(server::accept(listener.map_err(failed("listen"))?, handle));
     if mode == Mode::OnDemand {
         os::silence(io::stderr()).map_err(failed("close stderr"))?;
     }
     tracing::info!(pid = std::process::id(), version = env!("CARGO_PKG_VERSION"), home = %home.root().display(), "listening");
 
-    let departure = driver.run().await;
+    // As a task of its own, it is woken with no look at the sockets in between.
+    let departure = tokio::spawn(driver.run()).await.map_err(|error| Code::Unavailable.because(error))?;
     accepting.abort();
     match departure {
         Departure::Exit => {

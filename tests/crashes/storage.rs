@@ -198,7 +198,7 @@ fn a_store_of_schema_version_1_opens_whole() {
     let before = rig.show(&id);
     rig.call(&["shutdown"]).ok();
     rig.database()
-        .execute_batch("ALTER TABLE events DROP COLUMN is_transcript; PRAGMA user_version = 1")
+        .execute_batch("ALTER TABLE events DROP COLUMN is_transcript; DROP INDEX runs_by_session; PRAGMA user_version = 1")
         .unwrap();
     assert_eq!(rig.show(&id), before);
     rig.call(&["run", "--agent", "scripted", "say more"]).ok();

@@ -5,18 +5,21 @@ use std::time::{Duration, Instant};
 use subvisor_protocol::EventKind;
 use subvisor_protocol::job::Report;
 use subvisor_protocol::limits::{Key, Limits};
+use subvisor_protocol::os::monotonic;
 use subvisor_protocol::units::Timestamp;
 
 const ROUTINE_INTERVAL: Duration = Duration::from_millis(50);
 /// A budget that several tasks share is only as exact as this.
-const SPENDING_INTERVAL: Duration = Duration::from_millis(5);
+const SOON: Duration = Duration::from_millis(5);
+/// The moments in one heartbeat interval at which workers send theirs.
+const BEATS: u128 = 8;
 const MAX_WARNINGS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
     Heartbeat,
     Routine,
-    Spending,
+    Soon,
     Immediate,
 }
 
@@ -25,6 +28,8 @@ pub struct Reporter {
     pub state: Report,
     urgency: Urgency,
     heartbeat: Option<Duration>,
+    /// Sending that much early puts it beside other workers' heartbeats, which then share a wake-up.
+    off_beat: Duration,
     routine: Duration,
     sent_at: Instant,
     notes_sent: usize,
@@ -39,6 +44,7 @@ impl Reporter {
             state,
             urgency: Urgency::Immediate,
             heartbeat: None,
+            off_beat: Duration::ZERO,
             routine: ROUTINE_INTERVAL,
             sent_at: now,
             notes_sent: 0,
@@ -55,6 +61,11 @@ impl Reporter {
         let clocks = Key::SILENCE_CLOCKS.into_iter().filter_map(|key| limits.duration(key)).chain(gone);
         self.heartbeat = gone.map(|timeout| timeout / 4);
         self.routine = clocks.map(|clock| clock / 20).fold(ROUTINE_INTERVAL, Duration::min);
+    }
+
+    /// Lets the first report wait a moment, so that a short run needs none but its ending.
+    pub fn defer_start(&mut self) {
+        self.urgency = Urgency::Soon;
     }
 
     pub fn unsent_notes(&self) -> usize {
@@ -90,9 +101,9 @@ impl Reporter {
 
     pub fn due(&self) -> Option<Instant> {
         let interval = match self.urgency {
-            Urgency::Heartbeat => self.heartbeat?,
+            Urgency::Heartbeat => self.heartbeat?.saturating_sub(self.off_beat),
             Urgency::Routine => self.routine,
-            Urgency::Spending => self.routine.min(SPENDING_INTERVAL),
+            Urgency::Soon => self.routine.min(SOON),
             Urgency::Immediate => Duration::ZERO,
         };
         Some(self.sent_at + interval)
@@ -109,6 +120,8 @@ impl Reporter {
         self.state.notes = notes;
         report.first_note = std::mem::replace(&mut self.notes_sent, self.state.notes.len());
         (self.sent_at, self.urgency) = (Instant::now(), Urgency::Heartbeat);
+        let beat = self.heartbeat.unwrap_or_default().as_nanos() / BEATS;
+        self.off_beat = Duration::from_nanos(monotonic().as_nanos().checked_rem(beat).unwrap_or(0) as u64);
         report.progress_age = self.sent_at - self.progress_at;
         report
     }

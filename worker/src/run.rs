@@ -82,11 +82,14 @@ impl Run {
             tally: job.tally,
             ..Report::default()
         };
-        let around = Surroundings {
+        let mut around = Surroundings {
             output: Output::new(home, job.id.run, &job.limits, secrets, job.id.attempt > 1),
             reporter: Reporter::new(state, &job.limits),
             feed,
         };
+        if job.is_attended {
+            around.reporter.defer_start();
+        }
         Ok(Self {
             id: job.id,
             memory: MemoryGuard::new(&job.limits),

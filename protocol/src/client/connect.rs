@@ -149,15 +149,14 @@ impl Line {
         let opening = self.wire.is_none();
         let pooled = || self.client.idle.lock().ok()?.pop();
         // A kept connection whose supervisor has left would make this look like a second copy.
-        let open =
-            |wire: &Wire| wire.stream.try_read(&mut [0]).is_err_and(|e| e.kind() == ErrorKind::WouldBlock);
-        let (mut wire, is_new) = match self.wire.take().or_else(|| std::iter::from_fn(pooled).find(open)) {
-            Some(wire) => (wire, false),
-            None => match self.connect(may_start).await? {
-                Some(wire) => (wire, true),
-                None => return Ok(None),
-            },
-        };
+        let (mut wire, is_new) =
+            match self.wire.take().or_else(|| std::iter::from_fn(pooled).find(Wire::is_quiet)) {
+                Some(wire) => (wire, false),
+                None => match self.connect(may_start).await? {
+                    Some(wire) => (wire, true),
+                    None => return Ok(None),
+                },
+            };
         let began = Instant::now();
         if is_new {
             frame.splice(..0, Intent::Client.greeting());

@@ -199,14 +199,17 @@ impl Client {
 
     /// The latest run of each task, oldest task first.
     pub async fn list(&self, filter: Filter) -> Result<Vec<Record>> {
-        let (mut all, mut after) = (Vec::new(), None);
-        loop {
+        let page = async |after| {
             let reply = self.call(Request::List { filter: filter.clone(), after }).await?;
-            after = unpack!(reply, Reply::Listed { records, next } => { all.extend(records); next })?;
-            if after.is_none() {
-                return Ok(all);
-            }
+            unpack!(reply, Reply::Listed { records, next } => (records, next))
+        };
+        let (mut all, mut next) = page(None).await?;
+        while next.is_some() {
+            let more;
+            (more, next) = page(next).await?;
+            all.extend(more);
         }
+        Ok(all)
     }
 
     pub async fn show(&self, target: impl Into<Target>) -> Result<Detail> {

@@ -15,7 +15,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 pub use inheritance::Inheritance;
-pub use process::{Handle, ProcessId, Stat, ancestors, arguments, executable, shares_input};
+pub use process::{Handle, ProcessId, Stat, ancestors, arguments, executable, line_since, shares_input};
 pub use tag::Tag;
 
 /// Lets the runtime wait on a descriptor, without changing its mode.
@@ -33,7 +33,11 @@ pub fn own_uid() -> u32 {
 }
 
 pub fn random() -> u64 {
-    getrandom::u64().expect("the kernel gives random numbers")
+    let mut bytes = [0; 8];
+    // SAFETY: the pointer is valid for that length.
+    let filled = unsafe { nix::libc::getrandom(bytes.as_mut_ptr().cast(), bytes.len(), 0) };
+    assert_eq!(filled, 8, "the kernel gives random numbers");
+    u64::from_ne_bytes(bytes)
 }
 
 /// Differs after the machine restarts, when every stored pid has lost its meaning.

@@ -39,6 +39,11 @@ impl Stat {
         Self::read(pid).ok()
     }
 
+    fn parent(&self) -> Option<Self> {
+        // A "parent" that is younger than its child merely reuses the pid.
+        Self::of(self.parent).filter(|parent| parent.id.started <= self.id.started)
+    }
+
     fn read(pid: i32) -> io::Result<Self> {
         let mut buffer = [0; 1024];
         let length = File::open(format!("/proc/{pid}/stat"))?.read(&mut buffer)?;
@@ -127,11 +132,28 @@ impl AsFd for Handle {
 
 /// The process itself, its parent, and so on up.
 pub fn ancestors(pid: i32) -> impl Iterator<Item = ProcessId> {
-    std::iter::successors(Stat::of(pid), |child| {
-        // A "parent" that is younger than its child merely reuses the pid.
-        Stat::of(child.parent).filter(|parent| parent.id.started <= child.id.started)
-    })
-    .map(|stat| stat.id)
+    std::iter::successors(Stat::of(pid), Stat::parent).map(|stat| stat.id)
+}
+
+/// As [`ancestors`], up to the first that started before `tick`. `None` where the process is dead, or
+/// an ancestor's exit has cut the walk short.
+pub fn line_since(pid: i32, tick: u64) -> Option<Vec<ProcessId>> {
+    let (mut child, mut line) = (Stat::of(pid).filter(|own| !own.is_dead)?, Vec::new());
+    loop {
+        line.push(child.id);
+        if child.id.started < tick || child.parent == 0 {
+            return Some(line);
+        }
+        match child.parent() {
+            Some(parent) => child = parent,
+            // Another user's process may be hidden, and is none of ours.
+            None => {
+                return Stat::of(child.id.pid)
+                    .filter(|now| now.id == child.id && now.parent == child.parent)
+                    .map(|_| line);
+            }
+        }
+    }
 }
 
 pub fn arguments(pid: i32) -> Vec<OsString> {

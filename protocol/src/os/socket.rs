@@ -10,7 +10,7 @@ use interprocess::ConnectWaitMode;
 use interprocess::local_socket::{ConnectOptions, GenericFilePath, ListenerOptions, Name, ToFsName};
 use interprocess::os::unix::uds_local_socket::{Listener, Stream};
 use nix::sys::socket::{
-    ControlMessage, ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sendmsg, sockopt,
+    ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, accept4, getsockopt, recvmsg, sendmsg, sockopt,
 };
 
 use crate::codec::Decoder;
@@ -25,6 +25,10 @@ pub fn listen(path: &Path) -> io::Result<UnixListener> {
         let options = ListenerOptions::new().name(name).reclaim_name(false).try_overwrite(true);
         options.create_sync_as::<Listener>().map(Into::into)
     })
+}
+
+pub fn accept(listener: &OwnedFd) -> io::Result<UnixStream> {
+    Ok(accept4(listener, SockFlag::SOCK_CLOEXEC)?.into())
 }
 
 /// Never blocks: a full backlog is an error.

@@ -19,7 +19,11 @@ use super::attend::{self, Attendant};
 use super::options::{self, Options, Setting, setting};
 use super::{Context, Failure, Outcome, exit_code, print};
 
-/// Run many tasks from a file of JSON lines, and wait for them all
+/// With this many still to come, results are fetched and acknowledged a few at a time, which saves
+/// each a commit of its own.
+const MANY: usize = 64;
+const GATHERING: std::time::Duration = std::time::Duration::from_millis(20);
+
 #[derive(clap::Args)]
 #[command(
     after_help = r#"A line has "command", or "agent" and "prompt", and any option of `run`. With keys, running
@@ -98,6 +102,9 @@ impl Args {
                 let write = move || tasks.iter().try_for_each(|task| report.add(task)).map(|()| report);
                 report = tokio::task::spawn_blocking(write).await.map_err(std::io::Error::from)??;
                 watch.acknowledge().await?;
+                if watch.remaining().len() > MANY {
+                    tokio::time::sleep(GATHERING).await;
+                }
             }
             Ok::<_, Failure>(report)
         };

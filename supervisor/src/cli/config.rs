@@ -8,7 +8,6 @@ use super::table::{self, Column};
 use super::{Context, Outcome, print};
 use crate::config::{Config, reference};
 
-/// Check or show the configuration, or print its JSON Schema
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor config show")]

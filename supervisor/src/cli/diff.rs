@@ -9,7 +9,6 @@ use subvisor_protocol::text::{harmless, quote};
 use super::{Context, Outcome, print};
 use crate::worktree;
 
-/// Print what a worktree task has changed, as one patch: commits, edits and new files
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor diff t-k3f9q2 | git apply")]

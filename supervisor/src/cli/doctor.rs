@@ -8,7 +8,6 @@ use super::print::{self, BOLD, DIM, styled};
 use super::{Context, Outcome};
 use crate::doctor::{self, Level};
 
-/// Check the configuration, the home, the kernel, the supervisor, agent CLIs and hosts
 #[derive(clap::Args)]
 #[command(after_help = "It changes nothing and starts no supervisor. It exits with 1 if it finds a problem.
 

@@ -9,7 +9,6 @@ use subvisor_protocol::{Event, EventKind};
 use super::print::{self, BOLD, DIM, styled};
 use super::{Context, Outcome, table};
 
-/// Print the ordered log of what happened, or one task's transcript
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor events --follow --after 120")]

@@ -18,7 +18,6 @@ const PATIENCE: Duration = Duration::from_secs(5);
 /// Gemini CLI hands the reason back as a new request, which this tells apart.
 const CALL_TO_JOIN: &str = "subvisor: your subagents' results must be read before you answer.";
 
-/// Answer a host's hook event from stdin: hold a final answer until the turn's results are read
 #[derive(clap::Args)]
 #[command(after_help = "`subvisor setup` has a host run this. It always exits with 0.
 

@@ -6,7 +6,6 @@ use subvisor_protocol::messages::Fault;
 use super::options::choice;
 use super::{Context, Outcome, print};
 
-/// Do real harm to a running task, to test what its parent does then
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor inject t-k3f9q2 kill-worker")]

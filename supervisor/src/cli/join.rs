@@ -8,7 +8,6 @@ use subvisor_protocol::{Task, TaskId, label};
 
 use super::{Context, GAVE_UP, Outcome, print};
 
-/// Wait for the turn's tasks, and print each result that nobody was given, labelled for a model
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor run --background --session review -- cargo clippy

@@ -12,7 +12,6 @@ use super::order::{SortKey, forest};
 use super::table::{self, Column};
 use super::{Context, Outcome, print};
 
-/// List live and recent tasks
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor list --tree --sort cost")]

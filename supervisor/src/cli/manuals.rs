@@ -8,7 +8,6 @@ use clap_mangen::roff::{Roff, roman};
 
 use super::{Cli, Outcome, print};
 
-/// Print a shell's completions
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor completions bash > ~/.local/share/bash-completion/completions/subvisor")]
@@ -16,7 +15,6 @@ pub struct Completions {
     shell: clap_complete::Shell,
 }
 
-/// Print the manual page
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor man > ~/.local/share/man/man1/subvisor.1")]
@@ -45,7 +43,8 @@ impl Manual {
 
 /// One page for all verbs, so that one file is all there is to install.
 fn page() -> io::Result<Vec<u8>> {
-    let command = Cli::command().disable_help_subcommand(true);
+    let mut command = Cli::command().disable_help_subcommand(true);
+    command.build();
     let (man, mut page, mut rest) = (Man::new(command.clone()), Vec::new(), Roff::new());
     man.render_title(&mut page)?;
     man.render_name_section(&mut page)?;
@@ -66,8 +65,15 @@ fn describe_verbs(command: &clap::Command, path: &str, page: &mut Roff) {
             describe_verbs(verb, &path, page);
             continue;
         }
-        let help =
-            verb.clone().bin_name(&path).disable_help_flag(true).term_width(72).render_help().to_string();
+        let help = verb
+            .clone()
+            .mut_args(|arg| {
+                let is_everywhere = arg.is_global_set() || arg.get_id() == "help" || arg.is_hide_set();
+                arg.hide(is_everywhere)
+            })
+            .term_width(72)
+            .render_help()
+            .to_string();
         page.control("SS", [path.as_str()])
             .control("nf", [])
             .text([roman(help.trim_end())])

@@ -6,7 +6,6 @@ use subvisor_protocol::units::parse_duration;
 
 use super::{Context, Outcome};
 
-/// Serve the tools of a parent agent over stdio, in the Model Context Protocol
 #[derive(clap::Args)]
 #[command(after_help = "`subvisor setup` has a host start this.
 

@@ -10,7 +10,6 @@ use subvisor_protocol::text::harmless;
 
 use super::{Context, Outcome, print};
 
-/// Print the supervisor's figures in Prometheus's text format, without starting one
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor metrics > subvisor.new && mv subvisor.new /var/lib/node_exporter/subvisor.prom")]

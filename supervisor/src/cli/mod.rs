@@ -74,36 +74,67 @@ struct Cli {
     json: bool,
 }
 
+// Deferred, so that a call builds the arguments of its own verb alone.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Verb {
+    /// Run a command or an agent, and wait for it
     Run(run::Run),
+    /// Run many tasks from a file of JSON lines, and wait for them all
     Batch(batch::Args),
+    /// List live and recent tasks
     List(list::Args),
+    /// Show one task with its timeline, its processes and its result
     Show(show::Args),
+    /// Watch tasks live, and stop or spare them
     Top(top::Args),
+    /// Print a command's output, or an agent's whole answer
     Output(output::Args),
+    /// Wait for tasks and print their results
     Wait(wait::Args),
+    /// Stop tasks, and return when all their processes are gone
     Stop(stop::Args),
+    /// Change a live task's limits; only the operator may
     Set(set::Args),
+    /// Print what a worktree task has changed, as one patch: commits, edits and new files
     Diff(diff::Args),
+    /// Wait for the turn's tasks, and print each result that nobody was given, labelled for a model
     Join(join::Args),
+    /// End a session's turn
     Turn(session::TurnArgs),
+    /// Run a parent in a session of its own, or list or end sessions
     Session(session::Args),
+    /// Give an ended agent task its next prompt, in the same conversation
     Continue(run::Continue),
+    /// Give a running agent a message
     Send(send::Args),
+    /// Print the ordered log of what happened, or one task's transcript
     Events(events::Args),
+    /// Do real harm to a running task, to test what its parent does then
     Inject(inject::Args),
+    /// Serve the tools of a parent agent over stdio, in the Model Context Protocol
     Mcp(mcp::Args),
+    /// Answer a host's hook event from stdin: hold a final answer until the turn's results are read
     Hook(hook::Args),
+    /// Say whether a supervisor runs, without starting one
     Status(supervisor::Status),
+    /// Run the supervisor in the foreground, for a service manager
     Serve(supervisor::Serve),
+    /// Stop all tasks and the supervisor, whatever its version
     Shutdown(supervisor::Shutdown),
+    /// Move the supervisor to this binary, keeping its tasks, its queue and its waiting clients
     Restart(supervisor::Restart),
+    /// Check or show the configuration, or print its JSON Schema
     Config(config::Args),
+    /// Check the configuration, the home, the kernel, the supervisor, agent CLIs and hosts
     Doctor(doctor::Args),
+    /// Print the supervisor's figures in Prometheus's text format, without starting one
     Metrics(metrics::Args),
+    /// Print a shell's completions
     Completions(manuals::Completions),
+    /// Print the manual page
     Man(manuals::Manual),
+    /// Give an agent CLI subvisor's tools, and the hook that joins its tasks before it answers
     Setup(setup::Args),
 }
 

@@ -9,7 +9,6 @@ use subvisor_protocol::{RunId, Status};
 
 use super::{Context, Failure, Outcome, print};
 
-/// Print a command's output, or an agent's whole answer
 #[derive(clap::Args)]
 #[command(after_help = "While an agent runs, this is its text so far.
 

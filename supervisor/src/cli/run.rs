@@ -15,7 +15,6 @@ use super::attend::{self, Attendant};
 use super::options::{self, Options, choice};
 use super::{Context, Failure, Outcome, exit_code, output, print, relay, table};
 
-/// Run a command or an agent, and wait for it
 #[derive(clap::Args)]
 #[command(
     override_usage = "subvisor run [OPTIONS] -- PROGRAM [ARG]...
@@ -52,7 +51,6 @@ pub struct Run {
     program: Vec<OsString>,
 }
 
-/// Give an ended agent task its next prompt, in the same conversation
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor continue t-k3f9q2 'now fix the first fault'")]

@@ -6,7 +6,6 @@ use serde_json::json;
 
 use super::{Context, Outcome, options, print};
 
-/// Give a running agent a message
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor send t-k3f9q2 'skip the tests folder'")]

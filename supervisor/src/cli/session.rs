@@ -16,7 +16,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::table::{self, Column};
 use super::{BY_SIGNAL, Context, Failure, Outcome, SESSION_VARIABLE, print};
 
-/// Run a parent in a session of its own, or list or end sessions
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor session run -- ./orchestrate.sh")]
@@ -44,7 +43,6 @@ enum Verb {
     End { name: SessionName },
 }
 
-/// End a session's turn
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor turn end --session review")]

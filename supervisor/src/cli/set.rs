@@ -5,7 +5,6 @@ use subvisor_protocol::limits::parse_setting;
 use super::options::Setting;
 use super::{Context, Outcome, print};
 
-/// Change a live task's limits; only the operator may
 #[derive(clap::Args)]
 #[command(after_help = "A limit is a total, not an addition. One that the task is already past stops it.
 

@@ -7,7 +7,6 @@ use serde_json::json;
 use super::{Context, Outcome, print};
 use crate::setup::{self, Action, Host, Launcher, Target};
 
-/// Give an agent CLI subvisor's tools, and the hook that joins its tasks before it answers
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor setup claude")]

@@ -13,7 +13,6 @@ use subvisor_protocol::{Event, Kind, Record};
 use super::print::{self, BOLD, DIM, styled};
 use super::{Context, Outcome, table};
 
-/// Show one task with its timeline, its processes and its result
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor show t-k3f")]

@@ -6,7 +6,6 @@ use subvisor_protocol::units::parse_duration;
 
 use super::{Context, Outcome, print};
 
-/// Stop tasks, and return when all their processes are gone
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor stop --grace 1s t-k3f9q2")]

@@ -7,13 +7,11 @@ use subvisor_protocol::messages::SupervisorStatus;
 use super::{Context, Outcome, print};
 use crate::life::{self, Mode};
 
-/// Say whether a supervisor runs, without starting one
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor status --json")]
 pub struct Status {}
 
-/// Run the supervisor in the foreground, for a service manager
 #[derive(clap::Args)]
 #[command(after_help = "Nothing restarts it after a crash, and it does not leave when idle.
 
@@ -21,13 +19,11 @@ Example:
   subvisor serve --home /srv/subvisor")]
 pub struct Serve {}
 
-/// Stop all tasks and the supervisor, whatever its version
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   subvisor shutdown")]
 pub struct Shutdown {}
 
-/// Move the supervisor to this binary, keeping its tasks, its queue and its waiting clients
 #[derive(clap::Args)]
 #[command(after_help = "Example:
   cargo install --locked --path supervisor && subvisor restart")]

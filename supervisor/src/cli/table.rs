@@ -1,18 +1,22 @@
 //! Tables that fit the terminal. The last column gives way, and then the optional ones.
 
+use std::borrow::Cow;
+
 use anstyle::Style;
 use subvisor_protocol::text::harmless;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-use super::print::{BOLD, styled};
+use super::print::{BOLD, styled, takes_colour};
 
 const GAP: &str = "  ";
 const LAST_COLUMN_AT_LEAST: usize = 20;
-const OTHER_COLUMNS_AT_MOST: usize = 40;
+const OTHER_COLUMNS_AT_MOST: usize = BLANKS.len();
+const BLANKS: &str = "                                        ";
 
 pub struct Column {
     title: &'static str,
     cells: Vec<(Style, String)>,
+    width: usize,
     right_aligned: bool,
     optional: bool,
     whole: bool,
@@ -24,8 +28,14 @@ impl Column {
     }
 
     pub fn styled(title: &'static str, cells: impl Iterator<Item = (Style, String)>) -> Self {
-        let cells = cells.map(|(style, text)| (style, harmless(&text).into_owned())).collect();
-        Self { title, cells, right_aligned: false, optional: false, whole: false }
+        let safe = |text: String| if is_plain(&text) { text } else { harmless(&text).into_owned() };
+        let cells: Vec<_> = cells.map(|(style, text)| (style, safe(text))).collect();
+        let width = cells
+            .iter()
+            .map(|(_, text)| width_of(text))
+            .fold(title.len(), usize::max)
+            .min(OTHER_COLUMNS_AT_MOST);
+        Self { title, cells, width, right_aligned: false, optional: false, whole: false }
     }
 
     pub fn right_aligned(self) -> Self {
@@ -41,14 +51,14 @@ impl Column {
     pub fn whole(self) -> Self {
         Self { whole: true, ..self }
     }
+}
 
-    fn width(&self) -> usize {
-        self.cells
-            .iter()
-            .map(|(_, text)| text.width())
-            .fold(self.title.len(), usize::max)
-            .min(OTHER_COLUMNS_AT_MOST)
-    }
+fn is_plain(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+}
+
+fn width_of(text: &str) -> usize {
+    if is_plain(text) { text.len() } else { text.width() }
 }
 
 /// The terminal's width, else `COLUMNS`, else 80.
@@ -75,14 +85,14 @@ pub fn render(mut columns: Vec<Column>) -> String {
     columns.retain(|column| !column.optional || column.cells.iter().any(|(_, text)| !text.is_empty()));
     let total = width();
     let before_last = |columns: &[Column]| {
-        columns.iter().rev().skip(1).map(|column| column.width() + GAP.len()).sum::<usize>()
+        columns.iter().rev().skip(1).map(|column| column.width + GAP.len()).sum::<usize>()
     };
     while before_last(&columns) + LAST_COLUMN_AT_LEAST > total
         && let Some(spare) = columns.iter().rposition(|column| column.optional)
     {
         columns.remove(spare);
     }
-    let mut widths: Vec<_> = columns.iter().map(Column::width).collect();
+    let mut widths: Vec<_> = columns.iter().map(|column| column.width).collect();
     let room = total.saturating_sub(before_last(&columns)).max(LAST_COLUMN_AT_LEAST / 2);
     widths.last_mut().into_iter().for_each(|last| *last = room);
 
@@ -93,11 +103,16 @@ pub fn render(mut columns: Vec<Column>) -> String {
             let (style, text) = row
                 .checked_sub(1)
                 .map_or((BOLD, column.title), |row| (column.cells[row].0, &column.cells[row].1));
-            let text = if column.whole { text.into() } else { fit(text, width) };
-            let padding =
-                " ".repeat(if place + 1 == columns.len() { 0 } else { width.saturating_sub(text.width()) });
-            let (before, after) = if column.right_aligned { (&*padding, "") } else { ("", &*padding) };
-            table.extend([before, &styled(style, text), after, GAP]);
+            let text: Cow<str> =
+                if column.whole || width_of(text) <= width { text.into() } else { fit(text, width).into() };
+            let padding = if place + 1 == columns.len() {
+                ""
+            } else {
+                &BLANKS[..width.saturating_sub(width_of(&text))]
+            };
+            let (before, after) = if column.right_aligned { (padding, "") } else { ("", padding) };
+            let text = if takes_colour() { styled(style, text).into() } else { text };
+            table.extend([before, &text, after, GAP]);
         }
         table.truncate(start + table[start..].trim_end().len());
         table.push('\n');

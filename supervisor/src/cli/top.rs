@@ -7,7 +7,6 @@ use subvisor_protocol::Code;
 use super::{BY_SIGNAL, Context, Outcome, print};
 use crate::top::{self, Order};
 
-/// Watch tasks live, and stop or spare them
 #[derive(clap::Args)]
 #[command(after_help = "Press ? inside for the keys.
 

@@ -8,7 +8,6 @@ use subvisor_protocol::units::{parse_duration, show_duration};
 
 use super::{Context, GAVE_UP, Outcome, exit_code, print};
 
-/// Wait for tasks and print their results
 #[derive(clap::Args)]
 #[command(after_help = "Exits as the first task that did not complete, or with 75 after --timeout.
 

@@ -323,6 +323,7 @@ impl Core {
             .and_then(|call| self.batches.get_mut(&call))
             .into_iter()
             .for_each(|batch| batch.unfinished += 1);
+        self.owned.extend(plan.owner.map(|owner| (owner, record.id)));
         plan.owner.into_iter().for_each(|owner| self.watch_process(owner));
         let id = record.id;
         self.tasks.insert(id, task);

@@ -68,6 +68,8 @@ pub struct Core {
     /// Unfinished tasks, and ended ones until that is stored.
     tasks: BTreeMap<TaskId, Live>,
     keys: BTreeMap<(SessionName, String), TaskId>,
+    /// Tasks in memory, by the process that owns them.
+    owned: BTreeSet<(ProcessId, TaskId)>,
     sessions: BTreeMap<SessionName, Session>,
     batches: BTreeMap<CallId, budgets::Batch>,
     /// How many tasks still need each spool file.
@@ -161,7 +163,11 @@ impl Core {
         self.worker_exited(process);
         let verdict =
             Reason::OwnerGone.because(format!("The process that owned it (pid {}) died.", process.pid));
-        self.stop_where(|entry| entry.plan.owner == Some(process), &verdict);
+        for (_, id) in
+            self.owned.range((process, TaskId(0))..=(process, TaskId(u64::MAX))).copied().collect::<Vec<_>>()
+        {
+            self.stop(id, &verdict, None);
+        }
         let owned = self.sessions.iter().filter(|(_, session)| session.state.owner == Some(process));
         for name in owned.map(|(name, _)| name.clone()).collect::<Vec<_>>() {
             self.close_session(&name, &verdict);

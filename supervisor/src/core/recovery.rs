@@ -33,6 +33,7 @@ impl Core {
             first_id: stored.first_id,
             next_id: stored.next_id,
             tasks: Default::default(),
+            owned: Default::default(),
             keys: Default::default(),
             sessions: sessions.collect(),
             batches: stored

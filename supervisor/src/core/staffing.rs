@@ -34,6 +34,10 @@ impl Staff {
         self.busy.get(&worker).map(|(_, task)| *task)
     }
 
+    pub fn oldest(&self) -> Option<u64> {
+        self.busy.keys().map(|worker| worker.started).min()
+    }
+
     pub fn task_tagged(&self, tag: Tag) -> Option<TaskId> {
         self.busy.values().find(|(own, _)| *own == tag).map(|(_, task)| *task)
     }
@@ -118,6 +122,7 @@ impl Core {
             source,
             program: plan.candidate,
             has_fallback: plan.has_fallback(),
+            is_attended: plan.owner.is_some(),
             limits: plan.limits.clone(),
             tally: entry.tally(),
         };

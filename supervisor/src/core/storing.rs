@@ -10,7 +10,7 @@ use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{CallId, Error, EventKind, Reason, Result, RunId, SessionName, TaskId};
 
 use super::time::Timer;
-use super::{Changes, ConnId, Core, Effect};
+use super::{Changes, ConnId, Core, Effect, Entry};
 
 /// How long a change that nobody waits for may wait for company.
 const LAZY_DELAY: Duration = Duration::from_millis(250);
@@ -240,7 +240,8 @@ impl Core {
     }
 
     fn evict(&mut self, id: TaskId) {
-        let Some(record) = self.tasks.remove(&id).map(|task| task.entry.record) else { return };
+        let Some(Entry { record, plan, .. }) = self.tasks.remove(&id).map(|task| task.entry) else { return };
+        plan.owner.map(|owner| self.owned.remove(&(owner, id)));
         if let Some(key) =
             record.key.map(|key| (record.session, key)).filter(|key| self.keys.get(key) == Some(&id))
         {

@@ -43,6 +43,11 @@ impl Core {
         !self.tasks.is_empty()
     }
 
+    /// When the oldest worker that has a task started.
+    pub fn oldest_worker(&self) -> Option<u64> {
+        self.staff.oldest()
+    }
+
     /// The task that a process runs in, by its ancestors or, where the worker is dead, by its tag.
     pub fn task_around(&self, ancestors: &[ProcessId], tag: Option<Tag>) -> Option<TaskId> {
         ancestors

@@ -176,8 +176,10 @@ impl Driver {
 
     /// True when it is time to exit.
     async fn carry_out_effects(&mut self) -> bool {
-        let mut gave_orders = false;
-        for effect in self.core.effects() {
+        let (mut gave_orders, mut effects) = (false, self.core.effects());
+        // Nobody waits for these, so they must not delay what somebody does wait for.
+        effects.sort_by_key(|effect| matches!(effect, Effect::Watch(_)));
+        for effect in effects {
             let handle = &self.handle;
             match effect {
                 Effect::Answer(conn, answer) => {

@@ -7,6 +7,8 @@ mod reads;
 mod submit;
 mod survey;
 
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,13 +16,14 @@ use nix::sys::resource::{Resource, getrlimit};
 use subvisor_protocol::greeting::Intent;
 use subvisor_protocol::job::Notice;
 use subvisor_protocol::messages::Reply;
-use subvisor_protocol::os::{self, ProcessId, Stat, Tag, socket};
+use subvisor_protocol::os::{self, ProcessId, Tag, socket};
 use subvisor_protocol::wire::{Broken, Wire};
 use subvisor_protocol::{Code, TaskId};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 use tokio::sync::Semaphore;
 
-use crate::core::{ConnId, Input};
+use crate::core::{ConnId, Core, Input};
 use crate::driver::{self, Handle};
 use conversation::Conversation;
 
@@ -47,26 +50,18 @@ struct Peer {
 
 impl Peer {
     /// `None` for one that has died, whose task may have ended and left it looking like the operator.
-    async fn identify(pid: i32, handle: &Handle) -> Option<Self> {
+    /// It runs between two inputs of the core, so no task ends meanwhile.
+    fn identify(pid: i32, core: &Core) -> Option<Self> {
         if pid <= 0 {
             return Some(Self { process: None, inside: None });
         }
-        for _ in 0..WALKS {
-            let (ancestors, tag) = (Vec::from_iter(os::ancestors(pid)), Tag::of(pid));
-            let (process, top) = (*ancestors.first()?, *ancestors.last()?);
-            let inside = handle.inspect(move |core| core.task_around(&ancestors, tag)).await;
-            // An ancestor that exits during the walk cuts it short of the worker.
-            let is_top = |top: Stat| !top.is_dead && (top.parent == 0 || Stat::of(top.parent).is_none());
-            if inside.is_some() || Stat::of(top.pid).is_some_and(is_top) {
-                let is_alive = Stat::of(pid).is_some_and(|now| now.id == process && !now.is_dead);
-                return is_alive.then_some(Self { process: Some(process), inside });
-            }
-        }
-        None
+        // No worker stands above a process that is older than all of them.
+        let line = (0..WALKS).find_map(|_| os::line_since(pid, core.oldest_worker().unwrap_or(u64::MAX)))?;
+        Some(Self { process: line.first().copied(), inside: core.task_around(&line, Tag::of(pid)) })
     }
 }
 
-pub async fn accept(listener: UnixListener, handle: Handle) {
+pub async fn accept(listener: AsyncFd<OwnedFd>, handle: Handle) {
     // A client can take four descriptors, and half of them are kept for workers.
     let clients =
         getrlimit(Resource::RLIMIT_NOFILE).map_or(MAX_CLIENTS, |(soft, _)| (soft / 4).min(MAX_CLIENTS));
@@ -75,8 +70,8 @@ pub async fn accept(listener: UnixListener, handle: Handle) {
         receiving: Semaphore::new(RECEIVING_BYTES),
     });
     for conn in (0..).map(ConnId) {
-        match listener.accept().await {
-            Ok((stream, _)) => {
+        match listener.async_io(Interest::READABLE, socket::accept).await {
+            Ok(stream) => {
                 let (handle, allowance) = (handle.clone(), allowance.clone());
                 tokio::spawn(async move {
                     if let Err(Broken::Protocol(error)) = welcome(stream, conn, handle, &allowance).await {
@@ -99,9 +94,9 @@ async fn welcome(
     allowance: &Allowance,
 ) -> Result<(), Broken> {
     let pid = socket::same_user_peer(&stream).map_err(|error| Code::NotPermitted.because(error))?;
-    let mut wire = Wire::from(stream);
+    let mut wire = Wire::new(stream)?;
     let greeting = promptly(wire.greeting()).await?;
-    let Some(peer) = Peer::identify(pid, &handle).await else { return Ok(()) };
+    let Some(peer) = handle.inspect(move |core| Peer::identify(pid, core)).await else { return Ok(()) };
     if greeting.intent == Intent::Shutdown {
         let is_nested = peer.inside.is_some();
         wire.send_bytes(&if is_nested { Intent::Refused } else { Intent::Welcome }.greeting(), &[]).await?;

@@ -1,8 +1,6 @@
 //! Requests that only read. They ask the core for what is in memory and the store for the rest, in
 //! that order, as a run only ever moves from the first to the second.
 
-use std::collections::BTreeMap;
-
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::messages::{Detail, Filter, OutputQuery, Page, Reply, Target};
 use subvisor_protocol::text::{quote, whole_characters};
@@ -88,7 +86,7 @@ pub async fn list(handle: &Handle, caller: Caller, filter: Filter, after: Option
         limit: RECORDS_IN_A_PAGE,
     };
     let wanted = move |record: &&Record| statuses.is_empty() || statuses.contains(&record.status);
-    let live: Vec<_> = handle
+    let live: Vec<Record> = handle
         .inspect(move |core| {
             core.records(&caller, after).filter(wanted).take(RECORDS_IN_A_PAGE).cloned().collect()
         })
@@ -98,8 +96,13 @@ pub async fn list(handle: &Handle, caller: Caller, filter: Filter, after: Option
         true => handle.store.read(move |store| store.list(&listing)).await?,
         false => Vec::new(),
     };
-    let by_id: BTreeMap<_, _> = ended.into_iter().chain(live).map(|record| (record.id, record)).collect();
-    let records: Vec<_> = by_id.into_values().take(RECORDS_IN_A_PAGE).collect();
+    let mut records = ended;
+    if !live.is_empty() {
+        records.retain(|record| live.binary_search_by_key(&record.id, |live| live.id).is_err());
+        records.extend(live);
+        records.sort_by_key(|record| record.id);
+        records.truncate(RECORDS_IN_A_PAGE);
+    }
     let next = records.get(RECORDS_IN_A_PAGE - 1).map(|last| last.id);
     Ok(Reply::Listed { records, next })
 }

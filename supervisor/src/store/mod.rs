@@ -9,12 +9,12 @@ mod strays;
 mod thread;
 mod write;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use subvisor_protocol::{Code, Error, Home, Result, RunId, TaskId};
+use subvisor_protocol::{Code, Error, Home, Record, Result, RunId, TaskId};
 
 use columns::Json;
 pub use read::Listing;
@@ -30,6 +30,8 @@ pub struct Store {
     /// Unfinished runs of an earlier boot. This boot is recorded once they have all ended, so a
     /// crash before that cannot make their pids look current.
     from_earlier_boot: Option<BTreeSet<RunId>>,
+    /// The latest ended runs, which never change but for their delivery. Parsing them would be most of a `list`.
+    recent: BTreeMap<RunId, Record>,
     /// Nothing more is written to a database that was found damaged.
     damage: Option<Error>,
 }

@@ -41,6 +41,7 @@ impl Store {
             next_event: 1,
             log_bytes: 0,
             from_earlier_boot: None,
+            recent: Default::default(),
             damage: None,
         };
         store.attempt(Self::configure)?;

@@ -12,6 +12,8 @@ const EVENTS_IN_A_PAGE: i64 = 2000;
 /// Enough to show that a prefix is ambiguous, and between what.
 const MATCHES_SHOWN: i64 = 4;
 
+const OF_SESSION: &str = "session = ?3 AND session <> 'default'";
+
 /// A page of the tasks whose latest run has ended.
 pub struct Listing {
     pub session: Option<SessionName>,
@@ -80,12 +82,24 @@ impl Store {
                 (None, Some(_)) => store.scalar(first_recent, [since])?,
                 (None, None) => Some(Run::span(TaskId(0)).0),
             };
+            let (index, of_session) = match is_indexed(listing.session.as_ref()) {
+                true => ("INDEXED BY runs_by_session", OF_SESSION),
+                false => ("NOT INDEXED", "session = coalesce(?3, session)"),
+            };
             let sql = format!(
-                "SELECT {RECORD} FROM runs NOT INDEXED WHERE run >= ?1 AND ended_at >= ?2 AND latest
-                 AND session = coalesce(?3, session) AND (?4 = '[]' OR instr(?4, status)) ORDER BY run LIMIT ?5"
+                "SELECT run, delivered FROM runs {index} WHERE run >= ?1 AND ended_at >= ?2 AND latest
+                 AND {of_session} AND (?4 = '[]' OR instr(?4, status)) ORDER BY run LIMIT ?5"
             );
+            let one = format!("SELECT {RECORD} FROM runs WHERE run = ?");
             let session = listing.session.as_ref().map(SessionName::as_str);
-            store.select(&sql, (from, since, session, Json(&listing.statuses), listing.limit as i64), columns::record)
+            store.select(&sql, (from, since, session, Json(&listing.statuses), listing.limit as i64), |row| {
+                let (Run(run), delivered) = row.try_into()?;
+                let record = match store.recent.get(&run) {
+                    Some(record) => record.clone(),
+                    None => store.db.prepare_cached(&one)?.query_row([Run(run)], columns::record)?,
+                };
+                Ok(Record { delivered, ..record })
+            })
         })
     }
 
@@ -101,6 +115,11 @@ impl Store {
             Some((first, last)) => {
                 let sql = "SELECT * FROM events INDEXED BY events_by_run WHERE run BETWEEN ? AND ? AND seq > ? ORDER BY seq LIMIT ?";
                 store.select(sql, (first, last, after, EVENTS_IN_A_PAGE), event)
+            }
+            // From the beginning, it is quicker to go by the session's runs than through everybody's events.
+            None if is_indexed(session) && after == 0 => {
+                let sql = format!("SELECT * FROM events INDEXED BY events_by_run WHERE run IN (SELECT run FROM runs INDEXED BY runs_by_session WHERE {OF_SESSION}) AND seq > ?1 ORDER BY seq LIMIT ?2");
+                store.select(&sql, (after, EVENTS_IN_A_PAGE, session.map(SessionName::as_str)), event)
             }
             None => {
                 let sql = "SELECT * FROM events WHERE seq > ?1
@@ -139,6 +158,11 @@ impl Store {
             self.attempt(|store| store.select(&sql, params, |row| columns::row(row).map(|row| row.entry)))?;
         Ok((entries, self.next_event - 1))
     }
+}
+
+/// The operator's tasks are spared that index.
+fn is_indexed(session: Option<&SessionName>) -> bool {
+    session.is_some_and(|name| *name != SessionName::default())
 }
 
 fn event(row: &rusqlite::Row) -> rusqlite::Result<Event> {

@@ -10,6 +10,8 @@ use super::Store;
 use super::columns::{Json, Run};
 use crate::core::{Changes, Entry, Row};
 
+const RECENT: usize = 2000;
+
 impl Store {
     /// Gives the number of the latest event.
     pub fn commit(&mut self, changes: &Changes) -> Result<u64> {
@@ -22,6 +24,14 @@ impl Store {
             let _ = fs::remove_file(self.home.spool(*spool));
         }
         outcome?;
+        for record in
+            changes.rows.iter().map(|row| &row.entry.record).filter(|record| record.status.is_terminal())
+        {
+            self.recent.insert(record.run_id(), record.clone());
+            if self.recent.len() > RECENT {
+                self.recent.pop_first();
+            }
+        }
         for worker in &changes.buried {
             let _ = fs::remove_file(self.home.ending(*worker));
         }

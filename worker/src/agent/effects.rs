@@ -176,7 +176,7 @@ impl Agent {
         let total = self.usage_before.plus(Usage { cost_usd, ..self.usage });
         around.reporter.state.tally.usage = total;
         around.reporter.progress();
-        around.reporter.mark(Urgency::Spending);
+        around.reporter.mark(Urgency::Soon);
         if let Some(verdict) = self.limits.overspent(total).filter(|_| !self.has_concluded()) {
             around.condemn(verdict);
         }

@@ -6,6 +6,7 @@ mod children;
 mod confinement;
 mod daemon;
 pub mod landlock;
+mod oom;
 mod spawn;
 mod terminations;
 pub mod tree;

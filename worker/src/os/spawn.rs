@@ -4,19 +4,16 @@
 //! with its own few steps.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString, OsStr, OsString, c_char};
+use std::ffi::{CString, OsStr, OsString, c_char};
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
-use std::sync::LazyLock;
 
 use nix::errno::Errno;
-use nix::fcntl::{OFlag, open};
 use nix::libc;
 use nix::sched::{CloneFlags, clone};
 use nix::sys::signal::SigSet;
-use nix::sys::stat::Mode;
-use nix::unistd::{AccessFlags, Pid, access, write};
+use nix::unistd::{AccessFlags, Pid, access};
 use subvisor_protocol::Bytes;
 use subvisor_protocol::os::Inheritance;
 
@@ -25,15 +22,6 @@ const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const STACK_BYTES: usize = 64 << 10;
 /// From here to `SIGRTMIN`, signals are libc's own, and its `posix_spawn` leaves them ignored.
 const FIRST_REAL_TIME: i32 = 32;
-const OOM_SCORE: &CStr = c"/proc/self/oom_score_adj";
-
-/// Out of memory, the kernel is to kill a task before the worker that would report it.
-static OOM_SCORE_OF_TASKS: LazyLock<String> = LazyLock::new(|| {
-    let own = std::fs::read_to_string(OsStr::from_bytes(OOM_SCORE.to_bytes()))
-        .ok()
-        .and_then(|score| score.trim().parse().ok());
-    (own.unwrap_or(0).max(0) + 500).min(1000).to_string()
-});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -68,7 +56,6 @@ pub fn spawn(
     let env = texts(env.iter().map(|(name, value)| [&name.0[..], b"=", &value.0].concat()).collect())?;
     let cwd = text(cwd.0.clone())?;
     let (argv, env) = (pointers(&argv), pointers(&env));
-    let oom_score = OOM_SCORE_OF_TASKS.as_bytes();
 
     // Until the exec this shares the worker's memory, so it must not allocate or unwind.
     let become_program = || -> Result<std::convert::Infallible, SpawnError> {
@@ -79,9 +66,6 @@ pub fn spawn(
             }
         }
         nix::unistd::chdir(cwd.as_c_str()).map_err(at(Stage::Folder))?;
-        // The kernel spares the worker this, although their memory is still one.
-        let _ = open(OOM_SCORE, OFlag::O_WRONLY | OFlag::O_CLOEXEC, Mode::empty())
-            .and_then(|file| write(file, oom_score));
         sandbox.iter().try_for_each(super::landlock::enter).map_err(at(Stage::Setup))?;
         inheritance.apply();
         let _ = nix::unistd::setpgid(Pid::from_raw(0), Pid::from_raw(0));
@@ -114,6 +98,7 @@ pub fn spawn(
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
     // Untouched memory costs nothing, so the stack is not zeroed.
     let mut stack = Vec::<u8>::with_capacity(STACK_BYTES);
+    let _raised = super::oom::raise();
     // SAFETY: the worker has one thread and no signal handlers, and stands still until the child has
     // called exec or ended. The child uses a fraction of the stack, and writes before it reads.
     let pid = unsafe {
