@@ -43,7 +43,7 @@ fn hidden_verb(args: &[OsString]) -> Option<i32> {
         ("supervisor", [root, config, mode, lock @ ..]) => {
             let (mode, lock) =
                 (mode.to_str()?.parse().ok()?, lock.first().and_then(|fd| fd.to_str()?.parse().ok()));
-            block_on(life::serve(&home(root, config), mode, lock)).flatten()
+            supervise(&home(root, config), mode, lock)
         }
         ("worktree", []) => worktree::do_errand().map_err(|e| Code::Unavailable.because(e)),
         ("scripted", []) => return Some(subvisor_worker::scripted::play()),
@@ -62,9 +62,16 @@ fn hidden_verb(args: &[OsString]) -> Option<i32> {
     ))
 }
 
+/// Not inlined, as its stack frame is large and every other call would pay for it.
+#[inline(never)]
+fn supervise(home: &Home, mode: life::Mode, lock: Option<i32>) -> Result<()> {
+    block_on(life::serve(home, mode, lock)).flatten()
+}
+
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
+        .max_io_events_per_tick(256)
         .max_blocking_threads(8)
         .thread_keep_alive(Duration::from_millis(500))
         .build();

@@ -91,10 +91,31 @@ fn every_kind_of_change_keeps_a_worktree() {
         "git commit -q --allow-empty -m empty",
         "git checkout -q --detach; git commit -q --allow-empty -m lost; git checkout -q -",
         "git init -q inner",
+        "git init -q sub",
+        "git update-index --assume-unchanged a; echo x >>a",
+        "git update-index --skip-worktree a; echo x >>a",
     ] {
         let task = rig.in_worktree(&[], change);
         assert!(task["status"] == "completed" && is_kept(&task), "{change}: {task:#}");
         rig.call(&["diff", id(&task)]).ok();
+    }
+}
+
+#[test]
+fn no_setting_of_the_repository_hides_a_change() {
+    for (setting, change, line) in [
+        ("config core.ignoreStat true", "echo x >>a", "+x"),
+        ("sparse-checkout set other", "mkdir sub; echo x >sub/b", "-two"),
+        ("config core.autocrlf input; git config core.safecrlf true", r"printf 'x\r\n' >new", "+x"),
+    ] {
+        let rig = Rig::with_repository();
+        rig.in_repo(&format!("git {setting}"));
+        assert!(!is_kept(&rig.in_worktree(&[], "true")), "{setting}");
+        let patch = rig.call(&["diff", id(&rig.in_worktree(&[], change))]).ok().stdout;
+        assert!(
+            patch.lines().any(|own| own == line) && patch.matches("diff --git").count() == 1,
+            "{setting}: {patch}"
+        );
     }
 }
 

@@ -278,7 +278,7 @@ impl Run {
         let Some(agent) = self.agent.as_mut().filter(|_| !around.reporter.state.concluded) else {
             return Halt::Signalled;
         };
-        match agent.cancel(grace) {
+        match agent.cancel(grace, around) {
             Cancel::Write(line) => around.feed.push(line),
             Cancel::Interrupt => around.interrupt(),
         }

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Read, Seek};
 
 use serde_json::json;
 use subvisor_protocol::Code;
-use subvisor_protocol::text::{harmless, quote};
+use subvisor_protocol::text::harmless;
 
 use super::{Context, Outcome, print};
 use crate::worktree;
@@ -26,12 +26,7 @@ impl Args {
         // Through a file, so that a failure prints no half of a patch.
         let mut file = tempfile::tempfile()
             .map_err(|error| Code::Storage.because(format!("cannot make a temporary file: {error}")))?;
-        for nested in worktree::patch(&worktree, file.try_clone()?.into())? {
-            print::note(format_args!(
-                "{} is a repository of its own, and is left out",
-                quote(&nested.to_string_lossy())
-            ));
-        }
+        worktree::patch(&worktree, file.try_clone()?)?.into_iter().for_each(print::note);
         file.rewind()?;
         if !context.json && !io::stdout().is_terminal() {
             return Ok(io::copy(&mut file, &mut print::Stream(io::stdout())).map(|_| 0)?);

@@ -33,6 +33,7 @@ mod wait;
 use std::ffi::OsString;
 use std::io;
 use std::path::PathBuf;
+use std::pin::Pin;
 
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, Subcommand};
@@ -237,36 +238,44 @@ async fn dispatch(cli: Cli) -> Outcome {
     let client = Client::new(Home::locate(cli.home)?).in_session(session.clone()).with_binary(OWN_BINARY);
     let context = &Context { client, session, json: cli.json };
     match cli.verb {
-        Verb::Run(verb) => verb.run(context).await,
-        Verb::Batch(verb) => verb.run(context).await,
-        Verb::List(verb) => verb.run(context).await,
-        Verb::Show(verb) => verb.run(context).await,
-        Verb::Top(verb) => verb.run(context).await,
-        Verb::Output(verb) => verb.run(context).await,
-        Verb::Wait(verb) => verb.run(context).await,
-        Verb::Stop(verb) => verb.run(context).await,
-        Verb::Set(verb) => verb.run(context).await,
-        Verb::Diff(verb) => verb.run(context).await,
-        Verb::Join(verb) => verb.run(context).await,
-        Verb::Turn(verb) => verb.run(context).await,
-        Verb::Session(verb) => verb.run(context).await,
-        Verb::Continue(verb) => verb.run(context).await,
-        Verb::Send(verb) => verb.run(context).await,
-        Verb::Events(verb) => verb.run(context).await,
-        Verb::Inject(verb) => verb.run(context).await,
-        Verb::Mcp(verb) => verb.run(context).await,
-        Verb::Hook(verb) => verb.run(context).await,
-        Verb::Status(verb) => verb.run(context).await,
-        Verb::Serve(verb) => verb.run(context).await,
-        Verb::Shutdown(verb) => verb.run(context).await,
-        Verb::Restart(verb) => verb.run(context).await,
+        Verb::Run(verb) => apart(|| verb.run(context)).await,
+        Verb::Batch(verb) => apart(|| verb.run(context)).await,
+        Verb::List(verb) => apart(|| verb.run(context)).await,
+        Verb::Show(verb) => apart(|| verb.run(context)).await,
+        Verb::Top(verb) => apart(|| verb.run(context)).await,
+        Verb::Output(verb) => apart(|| verb.run(context)).await,
+        Verb::Wait(verb) => apart(|| verb.run(context)).await,
+        Verb::Stop(verb) => apart(|| verb.run(context)).await,
+        Verb::Set(verb) => apart(|| verb.run(context)).await,
+        Verb::Diff(verb) => apart(|| verb.run(context)).await,
+        Verb::Join(verb) => apart(|| verb.run(context)).await,
+        Verb::Turn(verb) => apart(|| verb.run(context)).await,
+        Verb::Session(verb) => apart(|| verb.run(context)).await,
+        Verb::Continue(verb) => apart(|| verb.run(context)).await,
+        Verb::Send(verb) => apart(|| verb.run(context)).await,
+        Verb::Events(verb) => apart(|| verb.run(context)).await,
+        Verb::Inject(verb) => apart(|| verb.run(context)).await,
+        Verb::Mcp(verb) => apart(|| verb.run(context)).await,
+        Verb::Hook(verb) => apart(|| verb.run(context)).await,
+        Verb::Status(verb) => apart(|| verb.run(context)).await,
+        Verb::Serve(verb) => apart(|| verb.run(context)).await,
+        Verb::Shutdown(verb) => apart(|| verb.run(context)).await,
+        Verb::Restart(verb) => apart(|| verb.run(context)).await,
         Verb::Config(verb) => verb.run(context),
-        Verb::Doctor(verb) => verb.run(context).await,
-        Verb::Metrics(verb) => verb.run(context).await,
+        Verb::Doctor(verb) => apart(|| verb.run(context)).await,
+        Verb::Metrics(verb) => apart(|| verb.run(context)).await,
         Verb::Completions(verb) => verb.run(),
         Verb::Man(verb) => verb.run(),
         Verb::Setup(verb) => verb.run(context),
     }
+}
+
+/// Keeps a verb's state and stack frame out of [`dispatch`], or each call would touch those of the largest.
+#[inline(never)]
+fn apart<'a, Work: Future<Output = Outcome> + 'a>(
+    begin: impl FnOnce() -> Work,
+) -> Pin<Box<dyn Future<Output = Outcome> + 'a>> {
+    Box::pin(begin())
 }
 
 /// The exit code that stands for a run.

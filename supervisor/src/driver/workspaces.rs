@@ -60,7 +60,7 @@ impl Workspaces {
 
     pub fn remove_scratch(&self, run: RunId) {
         let folder = self.handle.home.scratch(run);
-        tokio::task::spawn_blocking(|| std::fs::remove_dir_all(folder));
+        tokio::task::spawn_blocking(move || subvisor_worker::os::remove_tree(&folder));
     }
 }
 

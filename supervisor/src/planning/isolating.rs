@@ -49,6 +49,10 @@ impl Planner<'_> {
             }
             _ => {}
         }
+        let has_table = |checkout: &Checkout| Path::new(&checkout.repository).join("reftable").exists();
+        if wants_sandbox && isolation.worktree.as_ref().is_some_and(has_table) {
+            warnings.push("The repository keeps all its branches in one table, so a sandboxed task can edit but not commit.".into());
+        }
         if wants_sandbox {
             landlock::check_kernel().map_err(|why| Code::Unsupported.because(why))?;
             isolation.own = Some(self.fence(casts, launch, &isolation)?);

@@ -105,7 +105,7 @@ impl Store {
                     store.log_bytes = store.log_bytes.saturating_sub(bytes as u64);
                     removed.push(run);
                 }
-                let _ = fs::remove_dir_all(store.home.conversation(task));
+                let _ = subvisor_worker::os::remove_tree(&store.home.conversation(task));
                 store.execute("DELETE FROM events WHERE run BETWEEN ? AND ?", span)?;
                 store.execute("DELETE FROM debts WHERE run BETWEEN ? AND ?", span)?;
             }

@@ -23,7 +23,7 @@ pub fn remove_scratches(home: &Home, unfinished: &[Entry]) {
     let folders = fs::read_dir(home.scratches()).into_iter().flatten().flatten().map(|folder| folder.path());
     folders
         .filter(|folder| is_ours(folder) && !wanted.contains(folder))
-        .for_each(|stray| drop(fs::remove_dir_all(stray)));
+        .for_each(|stray| drop(subvisor_worker::os::remove_tree(&stray)));
 }
 
 impl Store {

@@ -8,12 +8,12 @@ use subvisor_protocol::isolation::GIT_VARIABLES;
 use subvisor_protocol::text::{clip, harmless};
 use subvisor_protocol::{Bytes, Code, Error, Result};
 
-const QUIET: [&str; 6] =
-    ["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=false", "-c", "core.untrackedCache=false"];
+const QUIET: [&str; 3] = ["core.hooksPath=/dev/null", "core.fsmonitor=false", "core.untrackedCache=false"];
 
 #[derive(Clone)]
 pub struct Git {
     env: Vec<(OsString, OsString)>,
+    settings: Vec<&'static str>,
 }
 
 impl Git {
@@ -23,9 +23,9 @@ impl Git {
             env.iter().map(|(name, value)| (name.as_os_str().into(), value.as_os_str().into())).collect()
         });
         let mut env: Vec<(OsString, OsString)> = given.unwrap_or_else(|| std::env::vars_os().collect());
-        env.retain(|(name, _)| !GIT_VARIABLES.iter().any(|own| name == own));
+        env.retain(|(name, _)| !GIT_VARIABLES.iter().any(|own| name == own) && name != "GIT_DIFF_OPTS");
         // Looking at the caller's checkout must not write its index.
-        Self { env }.with("GIT_OPTIONAL_LOCKS", "0").with("GIT_TERMINAL_PROMPT", "0")
+        Self { env, settings: QUIET.into() }.with("GIT_OPTIONAL_LOCKS", "0").with("GIT_TERMINAL_PROMPT", "0")
     }
 
     pub fn with(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
@@ -33,15 +33,33 @@ impl Git {
         self
     }
 
-    /// Its output.
-    pub fn run(&self, folder: impl AsRef<OsStr>, args: &[&str]) -> Result<Vec<u8>> {
-        self.run_into(folder, args, Stdio::piped())
+    pub fn setting(mut self, settings: &[&'static str]) -> Self {
+        self.settings.extend(settings);
+        self
     }
 
-    pub fn run_into(&self, folder: impl AsRef<OsStr>, args: &[&str], stdout: Stdio) -> Result<Vec<u8>> {
+    /// Its output.
+    pub fn run(&self, folder: impl AsRef<OsStr>, args: &[&str]) -> Result<Vec<u8>> {
+        self.run_with(folder, args, Stdio::null(), Stdio::piped())
+    }
+
+    pub fn run_with(
+        &self,
+        folder: impl AsRef<OsStr>,
+        args: &[&str],
+        stdin: Stdio,
+        stdout: Stdio,
+    ) -> Result<Vec<u8>> {
         let mut command = Command::new("git");
-        command.env_clear().envs(self.env.iter().cloned()).arg("-C").arg(folder).args(QUIET).args(args);
+        command
+            .env_clear()
+            .envs(self.env.iter().cloned())
+            .arg("-C")
+            .arg(folder)
+            .args(self.settings.iter().flat_map(|setting| ["-c", setting]))
+            .args(args);
         let output = command
+            .stdin(stdin)
             .stdout(stdout)
             .output()
             .map_err(|error| Code::Unsupported.because(format!("cannot run git: {error}; install it")))?;

@@ -2,12 +2,13 @@
 //! rename between, so that after any crash a worktree is whole or absent.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use subvisor_protocol::isolation::Checkout;
 use subvisor_protocol::text::quote;
 use subvisor_protocol::{Code, Result, Worktree};
+use subvisor_worker::os::remove_tree;
 
 use super::git::{Git, unusable};
 use super::snapshot::Snapshot;
@@ -76,7 +77,10 @@ pub fn make(git: &Git, worktree: &Worktree, subfolder: &str) -> Result<()> {
 pub fn tidy(git: &Git, worktree: &Worktree) -> Result<()> {
     let draft = Draft::take(worktree).map_err(unusable)?;
     if Path::new(&worktree.path).exists() {
-        if has_moved(git, worktree)? || Snapshot::of(git, worktree)?.has_changes()? {
+        if has_moved(git, worktree)?
+            || holds_what_git_skips(worktree.path.as_ref()).unwrap_or(true)
+            || Snapshot::of(git, worktree)?.has_changes()?
+        {
             return Ok(());
         }
         fs::rename(&worktree.path, &draft.path).map_err(unusable)?;
@@ -91,6 +95,22 @@ fn has_moved(git: &Git, worktree: &Worktree) -> Result<bool> {
         git.ask(&worktree.repository, &["rev-parse", &head, &format!("refs/heads/{}", worktree.branch)])?;
     let earlier = git.ask(&worktree.repository, &["rev-list", "--walk-reflogs", &head])?;
     Ok(now.lines().chain(earlier.lines()).any(|commit| commit != worktree.base))
+}
+
+/// A repository below the top. A folder that cannot be read, which git skips too, is an error.
+fn holds_what_git_skips(top: &Path) -> io::Result<bool> {
+    let mut folders = vec![top.to_owned()];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(&folder)? {
+            let entry = entry?;
+            let is_folder = entry.file_type()?.is_dir();
+            if entry.file_name() == ".git" && (is_folder || folder != top) {
+                return Ok(true);
+            }
+            folders.extend(is_folder.then(|| entry.path()));
+        }
+    }
+    Ok(false)
 }
 
 /// git fails where it finds another worktree half made.
@@ -119,10 +139,7 @@ impl<'a> Draft<'a> {
     /// Removes it and what git knows of it, and its branch unless that has commits.
     fn discard(&self, git: &Git) -> Result<()> {
         let Worktree { branch, base, repository, .. } = self.worktree;
-        let remove = |folder: &Path| match fs::remove_dir_all(folder) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(unusable(error)),
-            _ => Ok(()),
-        };
+        let remove = |folder: &Path| remove_tree(folder).map_err(unusable);
         // Its user has moved it elsewhere with git.
         let link = fs::read_to_string(self.worktree.git_folder().join("gitdir")).unwrap_or_default();
         if Some(Path::new(link.trim_end())).is_some_and(|link| {

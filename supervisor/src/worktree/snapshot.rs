@@ -11,6 +11,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use subvisor_protocol::text::quote;
 use subvisor_protocol::{Result, Worktree};
 use tempfile::TempDir;
 
@@ -18,30 +19,53 @@ use super::git::{Git, unusable};
 
 const AS_PATCH: [&str; 5] = ["--patch", "--binary", "--no-ext-diff", "--no-textconv", "--full-index"];
 
+const SEES_ALL: [&str; 4] =
+    ["core.ignoreStat=false", "core.sparseCheckout=false", "index.sparse=false", "core.safecrlf=false"];
+
 pub struct Snapshot<'a> {
     worktree: &'a Worktree,
     git: Git,
     scratch: TempDir,
 }
 
-/// Writes the patch from its base, and gives the nested repositories that this leaves out.
-pub fn patch(worktree: &Worktree, out: Stdio) -> Result<Vec<PathBuf>> {
+/// Writes the patch from its base, and says what that leaves out.
+pub fn patch(worktree: &Worktree, out: File) -> Result<Vec<String>> {
     let (git, Worktree { path, branch, base, repository }) = (Git::new(None), worktree);
-    if !Path::new(path).exists() {
+    let write = |git: &Git, folder: &str, verb: [&str; 2], commits: &[&str]| {
+        let out = out.try_clone().map_err(unusable)?;
+        git.run_with(folder, &[&verb, &AS_PATCH[..], commits].concat(), Stdio::null(), out.into())
+    };
+    let mut notes = Vec::new();
+    if Path::new(path).exists() {
+        let snapshot = Snapshot::of(&git, worktree)?;
+        let nested = snapshot.stage_all()?.into_iter();
+        notes.extend(nested.map(|name| {
+            format!("{} is a repository of its own, and is left out", quote(&name.to_string_lossy()))
+        }));
+        write(&snapshot.git, path, ["diff-index", "--cached"], &[base])?;
+        let is_empty = out.metadata().map_err(unusable)?.len() == 0;
+        notes.extend(is_empty.then(|| {
+            format!(
+                "the patch is empty; ignored files, or commits on another branch, may be in {}",
+                quote(path)
+            )
+        }));
+    } else {
         // It was unchanged, or its user has removed it and perhaps kept the branch.
         let tips = git
             .ask(repository, &["for-each-ref", "--format=%(objectname)", &format!("refs/heads/{branch}")])?;
-        let tip = tips.lines().next().unwrap_or(base);
-        return git
-            .run_into(repository, &[&["diff-tree", "-r"], &AS_PATCH[..], &[base, tip]].concat(), out)
-            .map(|_| Vec::new());
+        write(&git, repository, ["diff-tree", "-r"], &[base, tips.lines().next().unwrap_or(base)])?;
+        notes.extend(
+            (!tips.is_empty() || worktree.git_folder().exists())
+                .then(|| format!("{} is not there, so this holds only the branch's commits", quote(path))),
+        );
     }
-    let snapshot = Snapshot::of(&git, worktree)?;
-    let left_out = snapshot.stage_all()?;
-    snapshot
-        .git
-        .run_into(path, &[&["diff-index", "--cached"], &AS_PATCH[..], &[base]].concat(), out)
-        .map(|_| left_out)
+    let is_in_subfolder =
+        git.ask(".", &["rev-parse", "--show-prefix"]).is_ok_and(|prefix| !prefix.is_empty());
+    notes.extend(is_in_subfolder.then(|| {
+        "apply it from the repository's top: here `git apply` skips what lies outside this folder".into()
+    }));
+    Ok(notes)
 }
 
 impl<'a> Snapshot<'a> {
@@ -52,6 +76,7 @@ impl<'a> Snapshot<'a> {
             .map_err(unusable)?;
         let git = git
             .clone()
+            .setting(&SEES_ALL)
             .with("GIT_DIR", scratch.path())
             .with("GIT_COMMON_DIR", &worktree.repository)
             .with("GIT_WORK_TREE", &worktree.path)
@@ -72,26 +97,42 @@ impl<'a> Snapshot<'a> {
     /// Gives the nested repositories that hold anything.
     fn stage_all(&self) -> Result<Vec<PathBuf>> {
         let root = Path::new(&self.worktree.path);
-        let tracked = self.git.run(root, &["ls-files", "-z", "--stage"])?;
+        let tracked = self.git.run(root, &["ls-files", "-z", "-v", "--stage"])?;
+        // Each is a tag, a mode, and after a tab its path.
+        let tracked = || {
+            tracked
+                .split(|&byte| byte == 0)
+                .filter_map(|entry| Some((entry, entry.splitn(2, |&byte| byte == b'\t').nth(1)?)))
+        };
+        // git does not look at a file that has one of these marks.
+        let is_hidden = |(entry, name): &(&[u8], &[u8])| match entry[0] {
+            b'S' | b's' => root.join(OsStr::from_bytes(name)).symlink_metadata().is_ok(),
+            tag => tag.is_ascii_lowercase(),
+        };
+        let hidden: Vec<_> = tracked().filter(is_hidden).flat_map(|(_, name)| [name, b"\0"]).collect();
+        for unmark in
+            ["--no-assume-unchanged", "--no-skip-worktree"].into_iter().filter(|_| !hidden.is_empty())
+        {
+            self.feed(&["update-index", unmark, "-z", "--stdin"], hidden.concat())?;
+        }
         let untracked = self.git.run(root, &["ls-files", "-z", "--others", "--exclude-standard"])?;
-        let submodules = tracked
-            .split(|&byte| byte == 0)
-            .filter(|entry| entry.starts_with(b"160000"))
-            .filter_map(|entry| entry.splitn(2, |&byte| byte == b'\t').nth(1));
+        let submodules =
+            tracked().filter(|(entry, _)| entry[2..].starts_with(b"160000")).map(|(_, name)| name);
         let nested: Vec<_> = submodules
             .chain(untracked.split(|&byte| byte == 0).filter(|name| name.ends_with(b"/")))
             .collect();
-        let list = self.scratch.path().join("paths");
         let exclusions = nested.iter().flat_map(|name| [b"\0:(exclude,literal)", *name]);
-        fs::write(&list, [&b"."[..]].into_iter().chain(exclusions).collect::<Vec<_>>().concat())
-            .map_err(unusable)?;
-        self.git.run(
-            root,
-            &["add", "--all", "--pathspec-file-nul", "--pathspec-from-file", &list.to_string_lossy()],
-        )?;
+        let paths = [&b"."[..]].into_iter().chain(exclusions).collect::<Vec<_>>().concat();
+        self.feed(&["add", "--all", "--pathspec-file-nul", "--pathspec-from-file=-"], paths)?;
         let holds_anything =
             |name: &PathBuf| fs::read_dir(root.join(name)).is_ok_and(|mut entries| entries.next().is_some());
         Ok(nested.into_iter().map(|name| OsStr::from_bytes(name).into()).filter(holds_anything).collect())
+    }
+
+    fn feed(&self, args: &[&str], input: Vec<u8>) -> Result<()> {
+        let list = self.scratch.path().join("input");
+        let input = fs::write(&list, input).and_then(|()| File::open(&list)).map_err(unusable)?;
+        self.git.run_with(&self.worktree.path, args, input.into(), Stdio::null()).map(drop)
     }
 }
 

@@ -178,7 +178,8 @@ impl Agent {
         }
     }
 
-    pub fn cancel(&mut self, grace: Duration) -> Cancel {
+    pub fn cancel(&mut self, grace: Duration, around: &mut Surroundings) -> Cancel {
+        self.transcript.flush(around);
         self.adapter.as_mut().map_or(Cancel::Interrupt, |adapter| adapter.cancel(grace))
     }
 

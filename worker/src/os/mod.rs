@@ -5,6 +5,7 @@
 mod children;
 mod confinement;
 mod daemon;
+mod files;
 pub mod landlock;
 mod oom;
 mod spawn;
@@ -17,6 +18,7 @@ pub use daemon::{
     Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, restore_default, set_name,
     silence,
 };
+pub use files::remove_tree;
 pub use spawn::find_program;
 pub(crate) use spawn::{SpawnError, Stage, spawn};
 pub(crate) use terminations::Terminations;

@@ -88,7 +88,7 @@ pub fn serve() -> io::Result<()> {
         outpost.wait().into_iter().for_each(|ready| outpost.handle(ready));
         outpost.advance();
     }
-    let _ = std::fs::remove_dir_all(scratch);
+    let _ = crate::os::remove_tree(&scratch);
     // The warden kills this process when its pipe closes, so only the exit may close it.
     std::mem::forget(outpost);
     Ok(())

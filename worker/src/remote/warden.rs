@@ -39,7 +39,7 @@ pub fn post(scratch: &Path) -> io::Result<Channel> {
     let forked = os::silence(io::stdin()).and_then(|()| os::fork());
     if let Ok(Fork::Child) = forked {
         watch(Channel::new(Some(theirs.into()), None)).into_iter().for_each(sweep);
-        let _ = std::fs::remove_dir_all(scratch);
+        let _ = crate::os::remove_tree(scratch);
     }
     std::process::exit(forked.is_err().into())
 }
