@@ -43,7 +43,7 @@ impl fmt::Display for TaskId {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let code = permute(self.0, MIX);
         let digits = DIGITS.max((u64::BITS - code.leading_zeros()).div_ceil(5) as usize);
-        let mut name = String::from(Self::PREFIX);
+        let mut name = String::with_capacity(16) + Self::PREFIX;
         name.extend((0..digits).rev().map(|i| char::from(ALPHABET[(code >> (5 * i)) as usize % 32])));
         f.pad(&name)
     }

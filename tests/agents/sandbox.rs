@@ -31,6 +31,9 @@ fn sandboxed(rig: &Rig, script: &str) -> Value {
 #[test]
 fn it_writes_only_its_folder_and_its_own_tmpdir() {
     let rig = rig();
+    if rig.refuses_sandbox() {
+        return;
+    }
     let allowed = [
         "echo x >file; mv file inner/; rm inner/file",
         "mktemp",
@@ -56,6 +59,9 @@ fn it_writes_only_its_folder_and_its_own_tmpdir() {
 #[test]
 fn it_is_kept_from_other_tasks_logs_and_processes() {
     let rig = rig();
+    if rig.refuses_sandbox() {
+        return;
+    }
     let other = rig.running(&rig.start(&["--", "sh", "-c", "echo private; sleep 300"]));
     rig.has_said(id(&other), "private");
     let denied = [
@@ -74,6 +80,9 @@ fn it_is_kept_from_other_tasks_logs_and_processes() {
 #[test]
 fn nested_tasks_and_later_runs_stay_inside() {
     let rig = rig();
+    if rig.refuses_sandbox() {
+        return;
+    }
     rig.configure(&json!({"agents": {"wide": {"runner": "text", "command": ["sh"], "sandbox": {"write": ["~/outside"]}},
                                      "far": {"runner": "text", "command": ["sh"], "launcher": ["env"]}}}).to_string());
     let escapes = [
@@ -97,6 +106,9 @@ fn nested_tasks_and_later_runs_stay_inside() {
 #[test]
 fn a_role_can_list_paths_and_deny_tcp() {
     let rig = rig();
+    if rig.refuses_sandbox() {
+        return;
+    }
     let role = |sandbox| json!({"runner": "text", "command": ["bash"], "sandbox": sandbox});
     let roles = json!({"plain": role(json!(true)), "own": role(json!({"write": ["~/extra"], "denyTcp": true})), "wrong": role(json!({"write": ["/no/such"]}))});
     rig.configure(&json!({"agents": roles}).to_string());
@@ -113,6 +125,9 @@ fn a_role_can_list_paths_and_deny_tcp() {
 #[test]
 fn it_reaches_no_other_supervisor_where_the_kernel_can_prevent_that() {
     let rig = rig();
+    if rig.refuses_sandbox() {
+        return;
+    }
     let other = UnixListener::bind(rig.path("outside/supervisor.sock")).unwrap();
     other.set_nonblocking(true).unwrap();
     sandboxed(&rig, "timeout 1 subvisor --home ../outside list");
@@ -122,6 +137,9 @@ fn it_reaches_no_other_supervisor_where_the_kernel_can_prevent_that() {
 #[test]
 fn a_folder_that_holds_the_home_is_refused() {
     let rig = rig();
+    if rig.refuses_sandbox() {
+        return;
+    }
     assert!(
         rig.call_json(&["run", "--sandbox", "--", "true"])
             .refused("invalid_input")

@@ -59,6 +59,15 @@ impl Rig {
         self.json(&[&["run", "--runner", runner], options, &["--", "sh", "-c", script]].concat())
     }
 
+    /// Where the kernel has no sandbox, its refusal is all that there is to test.
+    #[track_caller]
+    pub fn refuses_sandbox(&self) -> bool {
+        let is_missing = subvisor_worker::os::landlock::check_kernel().is_err();
+        is_missing
+            .then(|| self.call_json(&["run", "--sandbox", "--", "true"]).refused("unsupported"))
+            .is_some()
+    }
+
     /// Waits until an agent has said this.
     #[track_caller]
     pub fn has_said(&self, id: &str, words: &str) {

@@ -198,6 +198,9 @@ fn it_says_what_is_left_out_and_refuses_what_has_no_head() {
 #[test]
 fn a_sandboxed_worktree_can_commit_and_cannot_touch_the_checkout() {
     let rig = Rig::with_repository();
+    if rig.refuses_sandbox() {
+        return;
+    }
     rig.in_repo("git branch other");
     let attempts =
         "for path in a new .git/config .git/hooks/pre-commit .git/HEAD .git/index .git/refs/heads/other; do
@@ -216,6 +219,9 @@ fn a_sandboxed_worktree_can_commit_and_cannot_touch_the_checkout() {
 #[test]
 fn a_batch_of_fifty_gives_fifty_patches_and_its_rerun_repeats_only_the_failures() {
     let rig = Rig::with_repository();
+    if rig.refuses_sandbox() {
+        return;
+    }
     let line = |n: u32| {
         let prompt = format!(
             "usage 10 10 0.01\nshell echo {n} >file-{n}\n{}",

@@ -34,14 +34,14 @@ impl Attempt {
         mut job: Job,
         streams: Vec<OwnedFd>,
     ) -> Result<Self, Refusal> {
-        // Only a role has a launcher, and an agent's job is always spooled.
-        if let Source::Spooled(_) = job.source {
-            let parts = spool::parts(home, &job.source)?.into_owned();
-            if parts.1.programs.get(job.program).is_some_and(|program| !program.launcher.is_empty()) {
-                return Bridge::start(home, worker, job, parts).map(|bridge| Self::Far(bridge.into()));
-            }
-            job.source = Source::Inline(parts.into());
+        let parts = match std::mem::replace(&mut job.source, Source::Inline(Box::default())) {
+            Source::Inline(parts) => *parts,
+            spooled => spool::parts(home, &spooled)?.into_owned(),
+        };
+        if parts.1.programs.get(job.program).is_some_and(|program| !program.launcher.is_empty()) {
+            return Bridge::start(home, worker, job, parts).map(|bridge| Self::Far(bridge.into()));
         }
+        job.source = Source::Inline(parts.into());
         Run::start(home, worker, job, streams).map(|run| Self::Here(run.into()))
     }
 }

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use subvisor_protocol::job::{AttemptId, Ending, Job, Notice, Order, Verdict, WorkerId};
+use subvisor_protocol::job::{AttemptId, Ending, Job, Notice, Order, Source, Verdict, WorkerId};
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::os::{ProcessId, Tag, own_pid};
 use subvisor_protocol::units::show_duration;
@@ -16,7 +16,7 @@ use crate::link::Link;
 use crate::os::{self, Children, Interests};
 use crate::output::Relay;
 use crate::run::Pipe;
-use crate::{crash_point, outcome, remains};
+use crate::{crash_point, outcome, remains, spool};
 
 enum Phase {
     Idle,
@@ -121,7 +121,15 @@ impl Worker<'_> {
 
     fn obey(&mut self, order: Order, phase: Phase) -> Phase {
         match (order, phase) {
-            (Order::Prepare(job), Phase::Idle) => Phase::Holding(job, self.link.take_fds()),
+            (Order::Prepare(mut job), Phase::Idle) => {
+                // While the store commits. A failure is met again, and reported, at the start.
+                if let Source::Spooled(place) = job.source
+                    && let Ok(parts) = spool::read(self.home, place)
+                {
+                    job.source = Source::Inline(parts.into());
+                }
+                Phase::Holding(job, self.link.take_fds())
+            }
             (Order::Go, Phase::Holding(job, streams)) => {
                 crash_point!("worker-before-spawn");
                 let (id, tally) = (job.id, job.tally.clone());

@@ -1,6 +1,7 @@
 //! `list`.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::time::Duration;
 
 use subvisor_protocol::messages::Filter;
@@ -34,7 +35,8 @@ impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
         let mut records = context.client.list(Filter { history: self.all, statuses: self.status }).await?;
         add_loads(context, &mut records).await?;
-        let (mut records, now) = (Vec::from_iter(&records), Timestamp::now());
+        // The process is about to end, and freeing them one by one would be a tenth of its time.
+        let (mut records, now) = (Vec::from_iter(&*records.leak()), Timestamp::now());
         records.sort_by(|a, b| self.sort.compare(a, b, now));
         let mut lines = Vec::new();
         if self.tree {
@@ -78,12 +80,13 @@ fn or_blank(value: Option<impl ToString>) -> String {
 fn render(records: &[&Record], lines: &[String], sort: SortKey, shows_sessions: bool) -> String {
     let (each, now) = (|| records.iter().copied(), Timestamp::now());
     let id = |(place, record): (usize, &Record)| {
-        format!("{}{}", lines.get(place).map_or("", String::as_str), record.id)
+        let (joint, id) = (lines.get(place).map_or("", String::as_str), record.id);
+        fmt::from_fn(move |f| write!(f, "{joint}{id}"))
     };
+    let default = SessionName::default();
     let session = |record: &Record| {
         // In a tree, a nested task's place says whose it is.
-        let is_plain =
-            record.session == SessionName::default() || record.parent.is_some() && !lines.is_empty();
+        let is_plain = record.session == default || record.parent.is_some() && !lines.is_empty();
         (shows_sessions && !is_plain).then(|| table::fit(record.session.as_str(), 16))
     };
     // What the list is sorted by is always shown, and a figure that is rarely asked for only then.
@@ -93,10 +96,10 @@ fn render(records: &[&Record], lines: &[String], sort: SortKey, shows_sessions: 
     };
     let columns = [
         Some(Column::new("ID", each().enumerate().map(id))),
-        Some(Column::styled(
-            "STATUS",
-            each().map(|record| (print::status_style(record.status), record.status.to_string())),
-        )),
+        Some(
+            Column::new("STATUS", each().map(|record| record.status))
+                .styled(each().map(|record| print::status_style(record.status))),
+        ),
         Some(Column::new("REASON", each().map(|record| or_blank(record.reason))).optional()),
         Some(Column::new("TIME", each().map(print::elapsed)).right_aligned()),
         figure("COST", SortKey::Cost, true, &|record| record.usage.cost_usd.map(|cost| cost.to_string())),

@@ -1,6 +1,7 @@
 //! Tables that fit the terminal. The last column gives way, and then the optional ones.
 
 use std::borrow::Cow;
+use std::fmt::{Display, Write};
 
 use anstyle::Style;
 use subvisor_protocol::text::harmless;
@@ -15,7 +16,11 @@ const BLANKS: &str = "                                        ";
 
 pub struct Column {
     title: &'static str,
-    cells: Vec<(Style, String)>,
+    /// All cells in one string, as a list can have very many.
+    text: String,
+    ends: Vec<usize>,
+    /// Empty where no cell has one.
+    styles: Vec<Style>,
     width: usize,
     right_aligned: bool,
     optional: bool,
@@ -23,19 +28,39 @@ pub struct Column {
 }
 
 impl Column {
-    pub fn new(title: &'static str, cells: impl Iterator<Item = impl ToString>) -> Self {
-        Self::styled(title, cells.map(|cell| (Style::new(), cell.to_string())))
+    pub fn new(title: &'static str, cells: impl Iterator<Item = impl Display>) -> Self {
+        let (mut text, mut width) = (String::new(), title.len());
+        let add = |cell| {
+            let start = text.len();
+            let _ = write!(text, "{cell}");
+            if !is_plain(&text[start..]) {
+                let raw = text.split_off(start);
+                text.push_str(&harmless(&raw));
+            }
+            width = width.max(width_of(&text[start..]));
+            text.len()
+        };
+        let ends = cells.map(add).collect();
+        let width = width.min(OTHER_COLUMNS_AT_MOST);
+        Self {
+            title,
+            text,
+            ends,
+            styles: Vec::new(),
+            width,
+            right_aligned: false,
+            optional: false,
+            whole: false,
+        }
     }
 
-    pub fn styled(title: &'static str, cells: impl Iterator<Item = (Style, String)>) -> Self {
-        let safe = |text: String| if is_plain(&text) { text } else { harmless(&text).into_owned() };
-        let cells: Vec<_> = cells.map(|(style, text)| (style, safe(text))).collect();
-        let width = cells
-            .iter()
-            .map(|(_, text)| width_of(text))
-            .fold(title.len(), usize::max)
-            .min(OTHER_COLUMNS_AT_MOST);
-        Self { title, cells, width, right_aligned: false, optional: false, whole: false }
+    pub fn styled(self, styles: impl Iterator<Item = Style>) -> Self {
+        Self { styles: styles.filter(|_| takes_colour()).collect(), ..self }
+    }
+
+    fn cell(&self, row: usize) -> (Style, &str) {
+        let start = row.checked_sub(1).map_or(0, |above| self.ends[above]);
+        (self.styles.get(row).copied().unwrap_or_default(), &self.text[start..self.ends[row]])
     }
 
     pub fn right_aligned(self) -> Self {
@@ -82,7 +107,7 @@ pub fn fit(text: &str, width: usize) -> String {
 }
 
 pub fn render(mut columns: Vec<Column>) -> String {
-    columns.retain(|column| !column.optional || column.cells.iter().any(|(_, text)| !text.is_empty()));
+    columns.retain(|column| !column.optional || !column.text.is_empty());
     let total = width();
     let before_last = |columns: &[Column]| {
         columns.iter().rev().skip(1).map(|column| column.width + GAP.len()).sum::<usize>()
@@ -97,12 +122,10 @@ pub fn render(mut columns: Vec<Column>) -> String {
     widths.last_mut().into_iter().for_each(|last| *last = room);
 
     let mut table = String::new();
-    for row in 0..=columns.first().map_or(0, |column| column.cells.len()) {
+    for row in 0..=columns.first().map_or(0, |column| column.ends.len()) {
         let start = table.len();
         for (place, (column, &width)) in columns.iter().zip(&widths).enumerate() {
-            let (style, text) = row
-                .checked_sub(1)
-                .map_or((BOLD, column.title), |row| (column.cells[row].0, &column.cells[row].1));
+            let (style, text) = row.checked_sub(1).map_or((BOLD, column.title), |row| column.cell(row));
             let text: Cow<str> =
                 if column.whole || width_of(text) <= width { text.into() } else { fit(text, width).into() };
             let padding = if place + 1 == columns.len() {

@@ -60,7 +60,7 @@ impl Store {
         // Somebody looking in with the sqlite3 shell locks it only for a moment.
         self.db.busy_timeout(Duration::from_secs(1))?;
         self.db.execute_batch(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -1024;
+            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -4096;
              PRAGMA journal_size_limit = 8388608; PRAGMA temp_store = MEMORY;",
         )
     }
