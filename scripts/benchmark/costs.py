@@ -34,7 +34,8 @@ def sandbox(rig: Rig) -> Iterator[Row]:
     (rig.folder / "work").mkdir()
     run = partial(rig.subvisor.seconds, "run", "--cwd", str(rig.folder / "work"))
     inside, plain = interleaved(500, lambda: run("--sandbox", "--", "/bin/true"), lambda: run("--", "/bin/true"))
-    yield beyond("`/bin/true` with `--sandbox`", inside, "without", plain)
+    beside = sum(len(os.listdir(folder)) for folder in (rig.folder / "home").parents)
+    yield beyond(f"`/bin/true` with `--sandbox`, {beside} entries on the way to the home", inside, "without", plain)
 
 
 def history(rig: Rig) -> Iterator[Row]:
