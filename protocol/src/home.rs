@@ -20,6 +20,8 @@ impl Home {
     /// The hidden verb of the worker on the far side of a launcher.
     pub const OUTPOST_VERB: &str = "remote";
     const CONFIG: &str = "config.jsonc";
+    /// SQLite opens no path over 512 bytes, and adds a file's name and a journal's ending to this one.
+    const MAX_PATH_BYTES: usize = 490;
 
     /// `given`, else `SUBVISOR_HOME`, else the home of the task that this process runs in, else
     /// `subvisor` under the XDG state folder.
@@ -44,7 +46,8 @@ impl Home {
         }
         let xdg = |name, fallback| {
             let folder = variable(name).filter(|path| path.is_absolute());
-            folder.or_else(|| Some(std::env::home_dir()?.join(fallback))).map(|path| path.join("subvisor"))
+            let usual = || std::path::absolute(std::env::home_dir()?.join(fallback)).ok();
+            folder.or_else(usual).map(|path| path.join("subvisor"))
         };
         match (xdg("XDG_STATE_HOME", ".local/state"), xdg("XDG_CONFIG_HOME", ".config")) {
             (Some(root), Some(config)) => Ok(Self::new(root, config.join(Self::CONFIG))),
@@ -109,6 +112,9 @@ impl Home {
     /// Creates what is missing, and closes the folder to everyone else.
     pub fn create(&self) -> Result<()> {
         self.check()?;
+        if self.root.canonicalize().as_ref().unwrap_or(&self.root).as_os_str().len() > Self::MAX_PATH_BYTES {
+            return Err(unusable(&self.root, format!("its path is over {} bytes", Self::MAX_PATH_BYTES)));
+        }
         let create = || {
             for folder in [self.logs(), self.spools(), self.endings(), self.handouts()] {
                 DirBuilder::new().recursive(true).mode(0o700).create(folder)?;

@@ -167,7 +167,8 @@ impl TryFrom<String> for SessionName {
     fn try_from(name: String) -> Result<Self, Error> {
         if name.is_empty() || name.len() > Self::MAX_BYTES || name.chars().any(char::is_control) {
             return Err(Code::InvalidInput.because(format!(
-                "a session's name has 1 to {} bytes and no control characters",
+                "{} cannot name a session; use 1 to {} bytes and no control characters",
+                text::quote(&name),
                 Self::MAX_BYTES
             )));
         }

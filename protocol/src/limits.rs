@@ -129,7 +129,7 @@ keys! {
         "Tasks that wait. Past it a start fails at once with `queue_full`.";
     DefaultConcurrency "defaultConcurrency": Count, Supervisor, Some(5), min 0, off true,
         "Running agents per model, or per role where no model is named. 0 is unlimited.";
-        MaxActiveAgents "maxActiveAgents": Count, Supervisor, Some(32), min 1, off true,
+    MaxActiveAgents "maxActiveAgents": Count, Supervisor, Some(32), min 1, off true,
         "Unfinished agents that one MCP session may have.";
     MaxJoinRounds "maxJoinRounds": Count, Supervisor, Some(3), min 1, off true,
         "How often in a row a parent may ignore the hook's call to join, before its tasks are cancelled.";
@@ -183,6 +183,13 @@ impl Key {
             (Unit::Dollars, _, Some(dollars)) if Usd::from(dollars).0 >= min => Usd::from(dollars).0,
             (Unit::Dollars, ..) => {
                 return Err(wrong(format!("{} is not a number of dollars above 0", quote(text))));
+            }
+            // Much of the world writes a hundred thousand as 100.000.
+            (_, _, Some(_)) if text.ends_with(".000") => {
+                return Err(wrong(format!(
+                    "{} can be read in two ways; write it with no point",
+                    quote(text)
+                )));
             }
             (_, _, Some(number)) if number.fract() == 0.0 && number as u64 >= min => number as u64,
             (Unit::Millis, _, Some(number)) => {
@@ -334,6 +341,13 @@ mod tests {
                 assert!(key.parse(text).is_err(), "{key} took {text:?}");
             }
         }
+    }
+
+    #[test]
+    fn a_point_that_may_group_thousands_is_not_guessed_at() {
+        assert!(Key::MaxTokens.parse("100.000").unwrap_err().message.contains("no point"));
+        assert!(units::parse_size("100.000").is_err());
+        assert_eq!(Key::MaxTokens.parse("100.0"), Ok(Some(100)));
     }
 
     #[test]

@@ -1,6 +1,28 @@
-//! Making a task's text short and harmless.
+//! Reading text as people save it, and making a task's text short and harmless.
 
 use std::borrow::Cow;
+
+/// The most names that a message offers.
+const MOST_LISTED: usize = 30;
+
+/// The text without its byte order mark, or why it is none. Guessing an encoding would change words unseen.
+pub fn decode(bytes: &[u8]) -> Result<&str, String> {
+    match str::from_utf8(bytes) {
+        // UTF-16 with no mark can pass for UTF-8.
+        Ok(_) if bytes.iter().take(2).any(|&byte| byte == 0) => Err(0),
+        Ok(text) => Ok(text.trim_start_matches('\u{feff}')),
+        Err(error) => Err(error.valid_up_to()),
+    }
+    .map_err(|at| {
+        let line = bytes[..at].split(|&byte| byte == b'\n').count();
+        format!("line {line} is not UTF-8; save it as that, or convert it with iconv")
+    })
+}
+
+/// As [`str::lines`], but a lone CR ends one too, so that a comment cannot swallow what follows it.
+pub fn lines(text: &str) -> impl Iterator<Item = &str> {
+    text.lines().flat_map(|line| line.trim_end_matches('\r').split('\r'))
+}
 
 /// At most `max` bytes of `text`, ending in an ellipsis where it was cut.
 pub fn clip(text: &str, max: usize) -> Cow<'_, str> {
@@ -39,9 +61,12 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
         .map(|(_, name)| format!("did you mean `{name}`?"))
 }
 
-/// [`suggest`], or else the whole list.
+/// [`suggest`], or else the list.
 pub fn suggest_or_list(typed: &str, known: &[&str]) -> String {
-    suggest(typed, known.iter().copied()).unwrap_or_else(|| format!("use one of {}", known.join(", ")))
+    suggest(typed, known.iter().copied()).unwrap_or_else(|| match known.split_at_checked(MOST_LISTED) {
+        Some((first, rest @ [_, ..])) => format!("use one of {} and {} more", first.join(", "), rest.len()),
+        _ => format!("use one of {}", known.join(", ")),
+    })
 }
 
 /// The length of `bytes` without a character that is cut off at their end.

@@ -25,7 +25,8 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
 
 /// Reads `4096`, `64KiB` or `2GB`.
 pub fn parse_size(text: &str) -> Result<u64> {
-    text.trim().parse().map(|size: ByteSize| size.0).map_err(|_| {
+    let is_part_of_a_byte = text.contains('.') && !text.contains(char::is_alphabetic);
+    text.trim().parse().ok().filter(|_| !is_part_of_a_byte).map(|size: ByteSize| size.0).ok_or_else(|| {
         Code::InvalidInput.because(format!("{} is not a size; write it like 4096, 64KiB or 2GB", quote(text)))
     })
 }

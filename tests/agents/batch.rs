@@ -48,6 +48,7 @@ fn a_file_may_have_a_bom_crlf_blank_lines_and_comments() {
     let lines: Vec<_> =
         by_line(&rig.call_json(&["batch", "jobs"]).ok()).iter().map(|task| task["line"].clone()).collect();
     assert_eq!(lines, [1, 4]);
+    assert_eq!(rig.call_with_stdin(&["batch", "-"], "# old\r{\"command\": [\"echo\"]}\r").ok().stdout, "\n");
     assert_eq!(rig.call_with_stdin(&["batch", "--json", "-"], "\n").ok().stdout, "");
 }
 
@@ -55,7 +56,8 @@ fn a_file_may_have_a_bom_crlf_blank_lines_and_comments() {
 fn a_bad_line_is_named_and_nothing_starts() {
     let rig = Rig::new();
     for (line, code, cause) in [
-        (r#"{"command": ["true"]"#, "invalid_input", "column"),
+        (r#"{"command": ["true"]"#, "invalid_input", "column 20; a task stands on one line"),
+        (r#"{"command": ["true"], "env": {"A": null}}"#, "invalid_input", "`null` in `A`"),
         (r#"{"command": "ls -l"}"#, "invalid_input", "must be a list"),
         (r#"{"comand": ["true"]}"#, "invalid_input", "`comand`"),
         (r#"{"agent": "scripted"}"#, "invalid_input", "`prompt`"),
@@ -136,5 +138,40 @@ fn an_interrupted_or_killed_batch_takes_all_its_tasks_with_it() {
         tasks[1..].iter().for_each(|task| assert_fields!(task, {"reason": reason}));
         assert_fields!(tasks[3], {"startedAt": null});
         rig.assert_no_programs();
+    }
+}
+
+#[test]
+fn numbers_are_passed_on_as_they_were_written() {
+    let rig = Rig::new();
+    let line = |version| format!(r#"{{"command": ["echo", {version}, 1e3], "key": {version}}}"#);
+    rig.write("jobs", ["3.1", "3.10"].map(line).join("\n"));
+    assert_eq!(rig.call(&["batch", "--jobs", "1", "jobs"]).ok().stdout, "3.1 1e3\n3.10 1e3\n");
+}
+
+#[test]
+fn stdin_is_not_given_out_twice() {
+    let rig = Rig::new();
+    let line = json!({"command": ["cat"], "stdin": "-"});
+    write_jobs(&rig, [line.clone(), line.clone()]);
+    for (file, number) in [("jobs", 2), ("-", 1)] {
+        let message =
+            rig.call_with_stdin(&["batch", "--json", file], line.to_string()).refused("invalid_input");
+        assert!(message.starts_with(&format!("line {number}: `-` can be read only once")), "{message}");
+    }
+}
+
+#[test]
+fn a_short_file_that_asks_for_too_much_is_refused_at_the_line_where_it_does() {
+    let rig = Rig::with(json!({"agents": {"scripted": {"instructions": "#".repeat(3 << 20)}}}));
+    std::fs::File::create(rig.path("large")).unwrap().set_len(30 << 20).unwrap();
+    for (line, count, code, cause) in [
+        (json!({"command": ["true"], "stdin": "large"}), 100, "too_large", "line 3: the `stdin` files"),
+        (script("x"), 1000, "too_large", "line 171: the tasks' copies"),
+        (script("x"), 20_000, "queue_full", "20000 tasks, and maxQueued is 10000"),
+    ] {
+        write_jobs(&rig, vec![line; count]);
+        let message = rig.call_json(&["batch", "jobs"]).refused(code);
+        assert!(message.contains(cause), "{message}");
     }
 }

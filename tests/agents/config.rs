@@ -1,6 +1,6 @@
 //! `config.jsonc` and the `config` verb.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::Rig;
 use crate::support::{GATE, HANG, id, scripted_role};
@@ -72,6 +72,15 @@ fn check_gives_the_line_and_the_cause_and_starts_no_supervisor() {
         (r#""agents": {"a": {"runner": "event", "command": ["x"]}}"#, "did you mean `events`"),
         (r#""agents": {"a": {"runner": "text", "command": "x y"}}"#, "list of strings"),
         (r#""agents": {"scripted": {"limits": {"maxRunning": 1}}}"#, "whole supervisor"),
+        (r#""agents": {"scripted": {"maxRunning": 1}}"#, "under `background_task`"),
+        (r#""agents": {"scripted": {"passEnv": ["A=1"]}}"#, "under `env`"),
+        (r#""agents": {"scripted": {"env": {"": "1"}}}"#, "no variable's name"),
+        (r#""background_task": {"providerConcurrency": {"acme/large": 1}}"#, "`modelConcurrency`"),
+        (
+            r#""background_task": {"circuitBreaker.enabled": true, "circuitBreaker": {"enabled": false}}"#,
+            "twice",
+        ),
+        (r#"“agents”: {}"#, "near `“agents”"),
     ] {
         rig.configure(&format!("{{\n{body}\n}}"));
         let message = rig.call_json(&["config", "check"]).refused("invalid_config");
@@ -139,4 +148,50 @@ fn figures_are_read_as_people_and_programs_write_them_and_are_never_shown_cut() 
         ["$2.50", r#""acme/big":2"#, "1.25", "75.5"].iter().all(|figure| table.contains(figure)),
         "{table}"
     );
+}
+
+#[test]
+fn check_reads_stdin() {
+    let rig = Rig::new();
+    let check = |text: &[u8]| rig.call_with_stdin(&["config", "check", "--json", "-"], text);
+    assert_fields!(check(b"{}").ok().json(), {"exists": true});
+    assert!(check(b"{\"wrong\": 1}").refused("invalid_config").contains("`wrong`"));
+    assert!(check(b"{\n// caf\xe9\n}").refused("invalid_config").contains("line 2 is not UTF-8"));
+}
+
+#[test]
+fn settings_that_cannot_be_read_are_never_taken_for_none() {
+    let rig = Rig::new();
+    rig.call(&["run", "--", "true"]).ok();
+    for (make, cause) in [
+        ("ln -s moved config.jsonc", "link"),
+        ("mkfifo config.jsonc", "pipe"),
+        (r#"echo '{"background_task": {"maxCostUsd": 1}}' > config.json"#, "rename it"),
+    ] {
+        rig.shell(&format!("cd home; {make}")).ok();
+        assert!(rig.call_json(&["run", "--", "true"]).refused("invalid_config").contains(cause), "{make}");
+        rig.shell("rm home/config.json*; subvisor run -- true").ok();
+    }
+    rig.shell(r#"echo '{"port": 80}' > home/config.json; subvisor run -- true"#).ok();
+}
+
+#[test]
+fn a_blank_model_is_none() {
+    let rig = Rig::with(json!({"agents": {"scripted": {"model": ""}}}));
+    assert_fields!(rig.play(&[], "answer x"), {"model": null});
+}
+
+#[test]
+fn a_small_file_cannot_ask_for_much_memory_or_a_long_message() {
+    let rig = Rig::new();
+    let many = |value: Value| Value::from_iter((0..5000).map(|n| (n.to_string(), value.clone())));
+    for (config, cause) in [
+        (json!({"prices": {"m".repeat(1 << 20): many(json!(1))}}), "unknown key"),
+        (json!({"agents": {"claude": {"fallback": vec!["claude"; 5000]}}}), "at most 32"),
+        (json!({"defaultAgent": "nobody", "agents": many(json!({"runner": "claude"}))}), "4975 more"),
+    ] {
+        rig.configure(&config.to_string());
+        let message = rig.shell("ulimit -v 1000000; subvisor config check --json").refused("invalid_config");
+        assert!(message.contains(cause) && message.len() < 1000, "{message}");
+    }
 }

@@ -159,3 +159,70 @@ fn a_closed_folder_on_the_path_does_not_make_a_missing_program_exist() {
     }
     rig.shell("rmdir closed").ok();
 }
+
+#[test]
+fn a_prompt_in_another_encoding_is_refused_and_not_garbled() {
+    let rig = Rig::new();
+    for (saved, line) in [(&b"one\ncaf\xe9"[..], 2), (b"\xff\xfeh\0i\0", 1), (b"h\0i\0", 1)] {
+        let ran = rig.call_with_stdin(&["run", "--runner", "text", "--prompt", "-", "--", "cat"], saved);
+        assert_one_line(&ran, 125, &format!("line {line} is not UTF-8"));
+    }
+}
+
+#[test]
+fn a_huge_wrong_value_does_not_bury_the_cause() {
+    let ran = Rig::new().call(&["run", "--timeout", &"many words ".repeat(10_000), "--", "true"]);
+    assert_one_line(&ran, 2, "is not a duration");
+    assert!(ran.stderr.len() < 1000, "{ran:?}");
+}
+
+#[test]
+fn a_home_may_be_as_long_as_the_store_allows() {
+    let mut rig = Rig::new();
+    let folder = rig.path("").canonicalize().unwrap().join("a".repeat(250));
+    rig.home = folder.join("b".repeat(490 - folder.as_os_str().len() - 1));
+    rig.call(&["run", "--", "true"]).ok();
+    let longer = format!("{}b", rig.home.display());
+    assert_one_line(&rig.call(&["--home", &longer, "run", "--", "true"]), 125, "over 490 bytes");
+}
+
+#[test]
+fn a_relative_user_folder_gives_an_absolute_home() {
+    let rig = Rig::new();
+    let status = rig.shell("unset SUBVISOR_HOME; HOME=me subvisor status --json").ok().json();
+    assert!(status["home"].as_str().unwrap().starts_with('/'), "{status}");
+}
+
+#[test]
+fn keys_that_look_like_secrets_stay_apart() {
+    let rig = Rig::new();
+    let run = |key: &str, word: &str| {
+        rig.shell(&format!("CACHE_KEY={key} subvisor run --key {key} -- echo {word}")).ok().stdout
+    };
+    let said = [run("linux-build-1", "a"), run("linux-build-2", "b"), run("linux-build-1", "c")];
+    assert_eq!(said.concat(), "a\nb\na\n");
+}
+
+#[test]
+fn a_mistyped_folder_costs_only_its_own_run() {
+    let rig = Rig::new();
+    let id = rig.start(&["--agent", "scripted", "checkpoint a; answer one"]);
+    rig.wait(&id);
+    assert_one_line(&rig.call(&["continue", "--cwd", "nowhere", &id, "answer two"]), 126, "nowhere");
+    assert_eq!(rig.call(&["continue", &id, "answer three"]).ok().stdout, "three");
+}
+
+#[test]
+fn a_wrong_script_fails_with_its_step() {
+    let rig = Rig::new();
+    for (step, cause) in [
+        ("exit 256", "0 to 255"),
+        ("usage NaN 1 1", "0 or more"),
+        ("hang 5s", "`sleep`"),
+        ("repeat 3", "then a step"),
+        (&"repeat 1 ".repeat(100_000), "16 deep"),
+    ] {
+        let ran = rig.call_with_stdin(&["run", "--agent", "scripted", "-"], format!("# first\r{step}"));
+        assert_one_line(&ran, 1, cause);
+    }
+}

@@ -208,12 +208,13 @@ fn hooks_that_are_switched_off_are_pointed_out() {
 
 #[test]
 fn a_repeat_changes_nothing_and_removal_restores_every_byte() {
-    let forms: [fn(&str) -> String; 5] = [
+    let forms: [fn(&str) -> String; 6] = [
         |text| text.into(),
         |text| format!("\u{feff}{}", text.replace('\n', "\r\n")),
         |text| text.trim_end().into(),
         |text| format!("{text}\n\n"),
         |text| text.replace("    ", "\t"),
+        |text| text.replace("read_file", r"cut \ud83d, whole \ud83d\ude42, C:\\udo"),
     ];
     for form in forms {
         let user = User::with_settings(form);
@@ -420,6 +421,16 @@ fn one_bad_file_leaves_all_of_them_unchanged() {
         let message = user.setup(&[host, "--json"]).refused("invalid_config");
         assert!(message.contains(name) && message.contains(cause), "{message}");
         assert_eq!(user.files(), before);
+    }
+}
+
+#[test]
+fn what_is_not_a_plain_file_of_text_is_refused() {
+    for (make, cause) in [("mkfifo", "not a plain file"), (r"printf '\377\376{\0}\0' >", "not UTF-8")] {
+        let user = User::new();
+        user.0.shell(&format!("mkdir .gemini; {make} {GEMINI}")).ok();
+        let message = user.setup(&["gemini", "--json"]).refused("invalid_config");
+        assert!(message.contains(cause), "{message}");
     }
 }
 

@@ -1,5 +1,7 @@
 //! Each tool, and its arguments.
 
+use std::io::Write;
+
 use serde_json::{Value, json};
 
 use crate::harness::{Rig, eventually, until};
@@ -162,4 +164,19 @@ fn the_newest_revision_is_spoken_with_no_handshake() {
     let replies = rig.call_with_stdin(&["mcp"], format!("{discover}\n{call}\n")).ok().json_lines();
     assert_has(&replies[0].to_string(), "2026-07-28");
     assert_eq!(replies[1]["result"]["content"][0]["text"], "No tasks.");
+}
+
+#[test]
+fn half_an_emoji_costs_neither_the_reply_nor_the_join() {
+    let rig = Rig::new();
+    let mut server = Server::start(&rig, "test", &["--session", "s"]);
+    let params =
+        r#"{"name": "agent", "arguments": {"prompt": "answer cut \ud83d", "subagent_type": "scripted"}}"#;
+    let call = format!(r#"{{"jsonrpc": "2.0", "id": 99, "method": "tools/call", "params": {params}}}"#);
+    writeln!(server.child.stdin.as_mut().unwrap(), "{call}").unwrap();
+    assert_has(&server.finish(99).unwrap(), "\ncut \u{fffd}\n");
+
+    server.background("answer unread");
+    let event = r#"{"hook_event_name": "AfterAgent", "prompt": "cut \ud83d"}"#;
+    assert_fields!(rig.call_with_stdin(&["hook", "--session", "s"], event).json(), {"decision": "block"});
 }

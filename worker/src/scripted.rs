@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal, raise};
 use serde_json::{Value, json};
-use subvisor_protocol::text::{quote, suggest_or_list};
+use subvisor_protocol::text::{lines, quote, suggest_or_list};
 use subvisor_protocol::units::{MAX_DURATION, parse_duration, parse_size};
 
 const VERBS: &[&str] = &[
@@ -33,6 +33,8 @@ const VERBS: &[&str] = &[
     "repeat",
     "attempt",
 ];
+/// How far `repeat` and `attempt` may stand inside each other.
+const MAX_DEPTH: usize = 16;
 
 enum Step {
     /// An event, with `{n}`, `{resume}` and `{message}` filled in.
@@ -54,7 +56,7 @@ enum Step {
     Print(String),
     Deaf,
     Raise(Signal),
-    Exit(i32),
+    Exit(u8),
     Fail {
         message: String,
         retryable: bool,
@@ -65,24 +67,28 @@ enum Step {
 
 fn parse(script: &str) -> Result<Vec<Step>, String> {
     let steps =
-        script.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|line| !line.starts_with('#'));
+        lines(script.trim_start_matches('\u{feff}')).map(str::trim).filter(|line| !line.starts_with('#'));
     let steps = steps
         .flat_map(|line| if line.starts_with("shell ") { vec![line] } else { line.split(';').collect() });
     let steps = steps.map(str::trim).filter(|step| !step.is_empty());
     steps
         .zip(1..)
-        .map(|(text, n)| step(text).map_err(|why| format!("step {n}, {}: {why}", quote(text))))
+        .map(|(text, n)| step(text, 0).map_err(|why| format!("step {n}, {}: {why}", quote(text))))
         .collect()
 }
 
-fn step(text: &str) -> Result<Step, String> {
+fn step(text: &str, depth: usize) -> Result<Step, String> {
     fn word(text: &str) -> (&str, &str) {
         text.split_once(char::is_whitespace).map_or((text, ""), |(word, rest)| (word, rest.trim()))
     }
     fn number<T: std::str::FromStr>(text: &str) -> Result<T, String> {
         text.parse().map_err(|_| format!("{} is not a number", quote(text)))
     }
-    let group = |text: &str| text.split(" & ").map(|part| step(part.trim())).collect::<Result<Vec<_>, _>>();
+    let group = |text: &str| match depth {
+        _ if text.is_empty() => Err("give a number, and then a step".into()),
+        MAX_DEPTH => Err(format!("steps nest at most {MAX_DEPTH} deep")),
+        _ => text.split(" & ").map(|part| step(part.trim(), depth + 1)).collect(),
+    };
     let (verb, rest) = word(text);
     let emit = |kind, field, text: String| Step::Emit { kind, field, text };
     Ok(match verb {
@@ -98,9 +104,13 @@ fn step(text: &str) -> Result<Step, String> {
         "shell" => Step::Shell(rest.into()),
         "usage" => {
             let figures = rest.split_whitespace().map(number).collect::<Result<Vec<f64>, _>>()?;
+            if !figures.iter().all(|figure| (0.0..f64::INFINITY).contains(figure)) {
+                return Err("give figures of 0 or more".into());
+            }
             Step::Usage(figures.try_into().map_err(|_| "give input tokens, output tokens and dollars")?)
         }
         "sleep" => Step::Sleep(parse_duration(rest).map_err(|error| error.message)?),
+        "hang" if parse_duration(rest).is_ok() => return Err("it never ends; use `sleep`".into()),
         "hang" => Step::Sleep(MAX_DURATION),
         "receive" => Step::Receive,
         "flood" => Step::Flood(parse_size(rest).map_err(|error| error.message)?),
@@ -108,7 +118,7 @@ fn step(text: &str) -> Result<Step, String> {
         "deaf" => Step::Deaf,
         "freeze" => Step::Raise(Signal::SIGSTOP),
         "crash" => Step::Raise(Signal::SIGKILL),
-        "exit" => Step::Exit(number(rest)?),
+        "exit" => Step::Exit(rest.parse().map_err(|_| "give a code from 0 to 255")?),
         "error" => Step::Fail { message: rest.into(), retryable: false },
         "rate-limit" => Step::Fail { message: "rate limit".into(), retryable: true },
         "repeat" => Step::Repeat(number(word(rest).0)?, group(word(rest).1)?),
@@ -198,7 +208,7 @@ impl Actor {
                 Step::Print(line) => self.emit(&fill(line))?,
                 Step::Deaf => self.deaf = signals.thread_block().is_ok(),
                 Step::Raise(signal) => self.out.flush().and_then(|()| Ok(raise(*signal)?)).map_err(|_| 1)?,
-                Step::Exit(code) => return Err(*code),
+                Step::Exit(code) => return Err((*code).into()),
                 Step::Fail { message, retryable } => {
                     self.emit(&json!({"type": "error", "message": fill(message), "retryable": retryable}))?;
                     return Err(1);

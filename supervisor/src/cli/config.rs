@@ -22,7 +22,7 @@ enum Verb {
     #[command(after_help = "Example:
   subvisor config check draft.jsonc")]
     Check {
-        /// Another file than the one in use
+        /// Another file than the one in use; - reads stdin
         file: Option<std::path::PathBuf>,
     },
     /// Print each value in force, and where it came from
@@ -54,10 +54,12 @@ impl Args {
         match self.verb {
             Verb::Schema => print::line(format_args!("{:#}", reference::schema()))?,
             Verb::Check { file } => {
-                file.as_deref().map(super::options::open).transpose()?;
-                let path = file.as_deref().unwrap_or(path);
-                let roles: Vec<_> = Config::load(path)?.roles.into_keys().collect();
-                match (context.json, path.exists()) {
+                let (path, config) = match &file {
+                    Some(file) => (file.as_path(), Config::read(file, super::options::open(file)?)?),
+                    None => (path, Config::load(path)?),
+                };
+                let roles: Vec<_> = config.roles.into_keys().collect();
+                match (context.json, file.is_some() || path.exists()) {
                     (true, exists) => print::json(
                         &json!({"ok": true, "path": path.to_string_lossy(), "exists": exists, "roles": roles}),
                     )?,

@@ -7,6 +7,7 @@ use serde_json::json;
 use subvisor_protocol::messages::{Finish, Standing};
 use subvisor_protocol::units::parse_duration;
 use subvisor_protocol::{Client, Code, Result};
+use subvisor_worker::runner::mend_json;
 
 use super::{Context, Outcome, options, print};
 use crate::mcp::{host, lineage, name_some};
@@ -70,11 +71,15 @@ impl Event {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        let event: Event = serde_json::from_str(&options::text_or_stdin("-".into())?).map_err(|error| {
-            Code::InvalidInput.because(format!(
-                "stdin holds no hook event ({error}); `subvisor setup` has a host send them"
-            ))
-        })?;
+        // A turn must be joined whatever characters its prompt or its answer holds.
+        let bytes = options::read("-".as_ref())?;
+        let text = String::from_utf8_lossy(&bytes);
+        let event: Event =
+            serde_json::from_str(&mend_json(text.trim_start_matches('\u{feff}'))).map_err(|error| {
+                Code::InvalidInput.because(format!(
+                    "stdin holds no hook event ({error}); `subvisor setup` has a host send them"
+                ))
+            })?;
         let thread = event.session_id.as_ref().and_then(|id| id.parse().ok());
         let Some(moment) = event.moment() else { return Ok(0) };
         let found = match context.named_session() {

@@ -2,6 +2,7 @@
 
 mod attend;
 mod batch;
+mod batch_file;
 mod config;
 mod diff;
 mod doctor;
@@ -35,11 +36,11 @@ use std::io;
 use std::path::PathBuf;
 use std::pin::Pin;
 
-use clap::error::ErrorKind;
+use clap::error::{ContextValue, ErrorKind};
 use clap::{CommandFactory, Parser, Subcommand};
 use serde_json::json;
 use subvisor_protocol::job::OWN_BINARY;
-use subvisor_protocol::text::harmless;
+use subvisor_protocol::text::{clip, harmless};
 use subvisor_protocol::{Client, Code, Error, Home, Reason, Record, SessionName, Status, TaskId};
 
 pub const REFUSED: i32 = 125;
@@ -219,7 +220,11 @@ pub fn main(args: Vec<OsString>) -> i32 {
 }
 
 fn one_line(error: &clap::Error) -> String {
-    let text = error.to_string();
+    // What was typed may be a whole prompt, which would bury the cause.
+    let text = error.context().fold(error.to_string(), |text, (_, value)| match value {
+        ContextValue::String(typed) => text.replace(typed, &clip(typed, 100)),
+        _ => text,
+    });
     let lines = text
         .lines()
         .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));

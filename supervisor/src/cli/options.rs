@@ -10,7 +10,7 @@ use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser}
 use strum::VariantNames;
 use subvisor_protocol::limits::{Amount, Key, parse_setting};
 use subvisor_protocol::messages::MAX_INPUT_BYTES;
-use subvisor_protocol::text::quote;
+use subvisor_protocol::text::{decode, quote};
 use subvisor_protocol::units::show_size;
 use subvisor_protocol::{Bytes, Code, Permissions, Result, Scope, TaskSpec, Work};
 
@@ -100,9 +100,9 @@ fn parse_variable(text: OsString) -> Result<(Bytes, Bytes)> {
 
 /// A file, or with `-` this process's stdin.
 pub fn open(path: &Path) -> Result<File> {
-    let file = match path.to_str() {
-        Some("-") => std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().map(File::from),
-        _ => File::open(path),
+    let file = match is_stdin(path) {
+        true => std::os::fd::AsFd::as_fd(&io::stdin()).try_clone_to_owned().map(File::from),
+        false => File::open(path),
     };
     let is_folder = |file: &File| file.metadata().is_ok_and(|file| file.is_dir());
     file.and_then(|file| if is_folder(&file) { Err(io::ErrorKind::IsADirectory.into()) } else { Ok(file) })
@@ -110,9 +110,15 @@ pub fn open(path: &Path) -> Result<File> {
 }
 
 fn unreadable(path: &Path) -> impl Fn(io::Error) -> subvisor_protocol::Error {
-    move |error| {
-        Code::InvalidInput.because(format!("cannot read {}: {error}", quote(&path.to_string_lossy())))
-    }
+    move |error| Code::InvalidInput.because(format!("cannot read {}: {error}", name(path)))
+}
+
+pub fn is_stdin(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+fn name(path: &Path) -> String {
+    if is_stdin(path) { "stdin".into() } else { quote(&path.to_string_lossy()) }
 }
 
 /// All of a file, up to the limit of one input.
@@ -120,7 +126,7 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(path)?.take(MAX_INPUT_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(unreadable(path))?;
     if bytes.len() > MAX_INPUT_BYTES {
-        let (name, max) = (quote(&path.to_string_lossy()), show_size(MAX_INPUT_BYTES as u64));
+        let (name, max) = (name(path), show_size(MAX_INPUT_BYTES as u64));
         return Err(Code::TooLarge
             .because(format!("{name} is over {max}; split it, or have the task open it itself")));
     }
@@ -130,5 +136,5 @@ pub fn read(path: &Path) -> Result<Vec<u8>> {
 /// The text itself, or with `-` what stdin holds.
 pub fn text_or_stdin(text: OsString) -> Result<String> {
     let bytes = if text == "-" { read(text.as_ref())? } else { Bytes::from(text).0 };
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').into())
+    Ok(decode(&bytes).map_err(|why| Code::InvalidInput.because(format!("the text's {why}")))?.into())
 }

@@ -1,7 +1,7 @@
 //! What the file may hold beside the keys of `limits`. Each field is defined once, with its meaning,
 //! its schema and how it is read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jsonc_parser::{CollectOptions, ParseOptions};
 use serde_json::{Value, json};
@@ -14,6 +14,9 @@ use subvisor_protocol::{Permissions, Runner};
 use super::node::{Fault, Node, Parsed};
 use super::{Config, Role, SandboxOptions, reference};
 use crate::core::Settings;
+
+/// Each task carries a copy of each of its fallbacks.
+const MAX_FALLBACKS: usize = 32;
 
 pub struct Field<T> {
     pub name: &'static str,
@@ -92,7 +95,7 @@ pub const POOLS: &[Field<Settings>] = &[
         name: "providerConcurrency",
         meaning: "By provider, the part of a model's name before `/`: running agents of all its models. 0 is unlimited.",
         schema: counts,
-        read: into!(provider_concurrency, |node| node.table(read_count)?),
+        read: into!(provider_concurrency, |node| read_providers(node)?),
     },
     Field {
         name: "modelConcurrency",
@@ -131,13 +134,13 @@ pub const ROLE: &[Field<Role>] = &[
         name: "env",
         meaning: "Variables on top of the caller's.",
         schema: || table_of(json!({"type": ["string", "number", "boolean"]})),
-        read: into!(env, |node| node.table(Node::scalar)?),
+        read: into!(env, |node| read_variables(node)?),
     },
     Field {
         name: "model",
         meaning: "Handed to the agent, and the name of its pool and its price.",
         schema: string,
-        read: into!(model, |node| Some(node.text()?)),
+        read: into!(model, |node| Some(node.text()?).filter(|model| !model.is_empty())),
     },
     Field {
         name: "instructions",
@@ -153,9 +156,9 @@ pub const ROLE: &[Field<Role>] = &[
     },
     Field {
         name: "fallback",
-        meaning: "Roles to try in turn after a rate limit or an outage, if no tool was called yet.",
+        meaning: "Up to 32 roles to try in turn after a rate limit or an outage, if no tool was called yet.",
         schema: strings,
-        read: into!(fallback, |node| node.texts()?),
+        read: into!(fallback, |node| read_fallbacks(node)?),
     },
     Field {
         name: "worktree",
@@ -179,7 +182,7 @@ pub const ROLE: &[Field<Role>] = &[
         name: "passEnv",
         meaning: "Names of the caller's variables that a role with a `launcher` takes along.",
         schema: strings,
-        read: into!(pass_env, |node| node.texts()?),
+        read: into!(pass_env, |node| read_variable_names(node)?),
     },
     Field {
         name: "limits",
@@ -239,11 +242,8 @@ const PRICE: &[Field<Price>] = &[
 
 pub fn parse(text: &str) -> Parsed<Config> {
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
-    let parsed =
-        jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options).map_err(|error| Fault {
-            line: error.line_display(),
-            message: format!("{} at column {}", error.kind(), error.column_display()),
-        })?;
+    let parsed = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options)
+        .map_err(|error| Fault::of_syntax(text, &error))?;
     let mut config = Config::default();
     let Some(value) = &parsed.value else { return Ok(config) };
     let breaks: Vec<_> = text.match_indices('\n').map(|(at, _)| at).collect();
@@ -265,21 +265,21 @@ pub fn parse(text: &str) -> Parsed<Config> {
 }
 
 fn note_lines(node: &Node, lines: &mut BTreeMap<String, usize>) {
-    lines.insert(node.path.clone(), node.line());
+    lines.insert(node.path(), node.line());
     node.members().unwrap_or_default().iter().for_each(|(_, member)| note_lines(member, lines));
 }
 
 fn read_fields<T>(object: &Node, target: &mut T, fields: &[Field<T>]) -> Parsed {
     for (name, node) in object.members()? {
         let Some(field) = fields.iter().find(|field| field.name == name) else {
-            let hint = match (name.parse::<Key>(), object.path.is_empty()) {
-                (Ok(_), true) => "put it under `background_task`".into(),
-                (Ok(_), false) => "put it under `limits`".into(),
+            let hint = match (name.parse::<Key>(), object.path().is_empty()) {
+                (Ok(key), false) if key.per_task().is_ok() => "put it under `limits`".into(),
+                (Ok(_), _) => "put it under `background_task`".into(),
                 (Err(_), _) => {
                     suggest_or_list(name, &fields.iter().map(|field| field.name).collect::<Vec<_>>())
                 }
             };
-            return Err(node.fault(format!("unknown key {}; {hint}", quote(&node.path))));
+            return Err(node.fault(format!("unknown key {}; {hint}", quote(&node.path()))));
         };
         (field.read)(target, &node)?;
     }
@@ -301,8 +301,12 @@ fn read_limits(
         }
     }
     members.sort_by_key(|(name, _)| name == Key::TOOL_CALLS_ALIAS);
-    let mut limits = Limits::default();
+    let (mut limits, mut seen) = (Limits::default(), BTreeSet::new());
     for (name, node) in members {
+        // Once with a dot, and once inside `circuitBreaker`.
+        if !seen.insert(name.clone()) {
+            return Err(node.set_twice());
+        }
         if let Some(table) = tables.iter().find(|table| table.name == name) {
             (table.read)(settings, &node)?;
             continue;
@@ -312,7 +316,7 @@ fn read_limits(
                 Key::ALL.iter().map(|key| key.definition().name).chain(tables.iter().map(|table| table.name));
             let hint = suggest(&name, known.chain(["circuitBreaker"]))
                 .unwrap_or_else(|| "`subvisor config schema` lists the keys".into());
-            node.fault(format!("unknown key {}; {hint}", quote(&node.path)))
+            node.fault(format!("unknown key {}; {hint}", quote(&node.path())))
         })?;
         let text = node.scalar()?;
         limits.set(key, allow(key).and_then(|key| key.parse(&text)).map_err(|error| node.fault(error))?);
@@ -338,14 +342,50 @@ fn read_role(config: &mut Config, name: &str, node: &Node) -> Parsed {
         };
     }
     match (role.runner, role.command.is_empty()) {
-        (None, _) => {
-            Err(node.fault(format!("{} needs a `runner`: one of {}", node.path, Runner::VARIANTS.join(", "))))
-        }
+        (None, _) => Err(node.fault(format!(
+            "{} needs a `runner`: one of {}",
+            node.path(),
+            Runner::VARIANTS.join(", ")
+        ))),
         (Some(_), true) => {
-            Err(node.fault(format!(r#"{} needs a `command`, as in ["python3", "agent.py"]"#, node.path)))
+            Err(node.fault(format!(r#"{} needs a `command`, as in ["python3", "agent.py"]"#, node.path())))
         }
         (Some(_), false) => Ok(()),
     }
+}
+
+fn read_fallbacks(node: &Node) -> Parsed<Vec<String>> {
+    let too_many = || node.must_be(format_args!("a list of at most {MAX_FALLBACKS} roles"));
+    Some(node.texts()?).filter(|roles| roles.len() <= MAX_FALLBACKS).ok_or_else(too_many)
+}
+
+fn check_variable_name(node: &Node, name: &str) -> Parsed {
+    match name.is_empty() || name.contains(['=', '\0']) {
+        true => Err(node.fault(format!(
+            "{}: {} is no variable's name; a value goes under `env`, as \"NAME\": \"VALUE\"",
+            node.path(),
+            quote(name.split_inclusive('=').next().unwrap_or_default())
+        ))),
+        false => Ok(()),
+    }
+}
+
+fn read_variables(table: &Node) -> Parsed<BTreeMap<String, String>> {
+    table.members()?.iter().try_for_each(|(name, _)| check_variable_name(table, name))?;
+    table.table(Node::scalar)
+}
+
+fn read_variable_names(node: &Node) -> Parsed<Vec<String>> {
+    let names = node.texts()?;
+    names.iter().try_for_each(|name| check_variable_name(node, name)).map(|()| names)
+}
+
+fn read_providers(table: &Node) -> Parsed<BTreeMap<String, u64>> {
+    // Its limit would never apply.
+    if let Some((name, node)) = table.members()?.iter().find(|(name, _)| name.contains('/')) {
+        return Err(node.fault(format!("{} is a model; put it under `modelConcurrency`", quote(name))));
+    }
+    table.table(read_count)
 }
 
 fn read_price(node: &Node) -> Parsed<Price> {

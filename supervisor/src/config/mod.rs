@@ -5,22 +5,24 @@ mod node;
 pub mod reference;
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::fs::File;
-use std::io::{ErrorKind, Read};
-use std::os::unix::fs::MetadataExt;
+use std::io::{self, ErrorKind, Read};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use strum::VariantNames;
 use subvisor_protocol::job::{OWN_BINARY, Price};
 use subvisor_protocol::limits::Limits;
-use subvisor_protocol::text::{quote, suggest_or_list};
+use subvisor_protocol::text::{decode, quote, suggest_or_list};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Code, Permissions, Result, Runner};
+use subvisor_protocol::{Code, Error, Permissions, Result, Runner};
 use subvisor_worker::os::find_program;
 use subvisor_worker::runner;
 
 use crate::core::Settings;
+pub use node::Fault;
 
 const MAX_BYTES: u64 = 4 << 20;
 /// The built-in role that is for demos and tests, not for models.
@@ -101,23 +103,35 @@ impl Default for Config {
 }
 
 impl Config {
-    /// A file that is missing sets nothing.
+    /// A file that is missing sets nothing, unless somebody plainly meant there to be one.
     pub fn load(path: &Path) -> Result<Self> {
-        let wrong = |what: String| Code::InvalidConfig.because(format!("{}{what}", path.display()));
-        let mut text = String::new();
-        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_string(&mut text)) {
-            Ok(length) if length as u64 > MAX_BYTES => {
-                Err(wrong(format!(" is over {}; shorten it", show_size(MAX_BYTES))))
-            }
-            Ok(_) => {
-                fields::parse(text.trim_start_matches('\u{feff}')).map_err(|fault| wrong(format!(" {fault}")))
-            }
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(Self::default()),
-            Err(error) if error.kind() == ErrorKind::InvalidData => {
-                Err(wrong(" is not UTF-8; save it as that".into()))
-            }
-            Err(error) => Err(wrong(format!(" cannot be read: {error}"))),
+        match path.metadata() {
+            // Opening it would hold up the whole supervisor.
+            Ok(file) if file.file_type().is_fifo() => Err(wrong(path, "is a pipe; put a file in its place")),
+            Err(error) if error.kind() == ErrorKind::NotFound => Self::check_is_absent(path),
+            _ => Self::read(path, File::open(path).map_err(unreadable(path))?),
         }
+    }
+
+    fn check_is_absent(path: &Path) -> Result<Self> {
+        if path.is_symlink() {
+            return Err(wrong(path, "is a link to a file that is missing; mend or remove the link"));
+        }
+        let other = misnamed(path);
+        // Another program's file of that name does not read as one of ours.
+        if other.is_file() && Self::load(&other).is_ok_and(|config| config.lines.len() > 1) {
+            return Err(wrong(&other, format_args!("is not read; rename it to {}", path.display())));
+        }
+        Ok(Self::default())
+    }
+
+    /// `path` names it in errors.
+    pub fn read(path: &Path, file: File) -> Result<Self> {
+        let mut bytes = Vec::new();
+        if file.take(MAX_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable(path))? as u64 > MAX_BYTES {
+            return Err(wrong(path, format_args!("is over {}; shorten it", show_size(MAX_BYTES))));
+        }
+        fields::parse(decode(&bytes).map_err(|why| wrong(path, why))?).map_err(|fault| wrong(path, fault))
     }
 
     pub fn role(&self, name: &str) -> Result<&Role> {
@@ -126,6 +140,19 @@ impl Config {
             Code::UnknownRole.because(format!("no role {}; {}", quote(name), suggest_or_list(name, &known)))
         })
     }
+}
+
+fn wrong(path: &Path, what: impl Display) -> Error {
+    Code::InvalidConfig.because(format!("{} {what}", path.display()))
+}
+
+fn unreadable(path: &Path) -> impl Fn(io::Error) -> Error {
+    move |error| wrong(path, format_args!("cannot be read: {error}"))
+}
+
+/// The name that the file is most often given by mistake.
+fn misnamed(path: &Path) -> PathBuf {
+    path.with_extension("json")
 }
 
 /// The file, read again whenever it has changed.
@@ -145,7 +172,10 @@ impl ConfigFile {
 
     /// The settings, if they may have changed. While the file is wrong the last good ones hold.
     pub fn refresh(&mut self) -> Option<Settings> {
-        let file = self.path.metadata().ok();
+        let file = (self.path.metadata())
+            .or_else(|_| self.path.symlink_metadata())
+            .or_else(|_| misnamed(&self.path).metadata())
+            .ok();
         let stamp =
             Stamp(file.as_ref().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec())));
         if self.stamp.as_ref() == Some(&stamp) {

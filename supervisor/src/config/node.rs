@@ -2,16 +2,28 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::rc::Rc;
 use std::str::FromStr;
 
 use jsonc_parser::ast::Value;
 use jsonc_parser::common::Ranged;
-use subvisor_protocol::text::{harmless, quote, suggest_or_list};
+use jsonc_parser::errors::ParseError;
+use subvisor_protocol::text::{clip, harmless, quote, suggest_or_list};
 
 #[derive(Debug)]
 pub struct Fault {
     pub line: usize,
     pub message: String,
+}
+
+impl Fault {
+    /// It quotes the place, as a curly quote or a stray byte is hard to spot.
+    pub fn of_syntax(text: &str, error: &ParseError) -> Self {
+        let rest = text.get(error.range().start..).and_then(|rest| rest.lines().next());
+        let place = rest.map(|rest| format!(", near {}", quote(&clip(rest, 30)))).unwrap_or_default();
+        let message = format!("{} at column {}{place}", error.kind(), error.column_display());
+        Self { line: error.line_display(), message }
+    }
 }
 
 impl fmt::Display for Fault {
@@ -28,12 +40,20 @@ pub struct Node<'a> {
     /// The offset of each line break in the file.
     breaks: &'a [usize],
     start: usize,
-    pub path: String,
+    /// Shared, as a copy for each member would cost the square of the file's size.
+    outer_path: Rc<str>,
+    name: &'a str,
 }
 
 impl<'a> Node<'a> {
     pub fn root(value: &'a Value<'a>, breaks: &'a [usize]) -> Self {
-        Self { value, breaks, start: value.start(), path: String::new() }
+        Self { value, breaks, start: value.start(), outer_path: "".into(), name: "" }
+    }
+
+    /// The names that lead to it, joined by dots.
+    pub fn path(&self) -> String {
+        let name = clip(self.name, 1000);
+        if self.outer_path.is_empty() { name.into() } else { format!("{}.{name}", self.outer_path) }
     }
 
     pub fn line(&self) -> usize {
@@ -46,19 +66,25 @@ impl<'a> Node<'a> {
     }
 
     pub fn must_be(&self, what: impl fmt::Display) -> Fault {
-        self.fault(format!("{} must be {what}", if self.path.is_empty() { "the file" } else { &self.path }))
+        let path = self.path();
+        self.fault(format!("{} must be {what}", if path.is_empty() { "the file" } else { &path }))
+    }
+
+    pub fn set_twice(&self) -> Fault {
+        self.fault(format!("{} is set twice; remove one", self.path()))
     }
 
     /// An object's members. A `null` one is as good as absent.
     pub fn members(&self) -> Parsed<Vec<(&'a str, Self)>> {
         let Value::Object(object) = self.value else { return Err(self.must_be("an object, in { }")) };
         let (mut members, mut seen) = (Vec::new(), BTreeSet::new());
+        let path = Rc::<str>::from(self.path());
         for member in &object.properties {
             let name = member.name.as_str();
-            let path = if self.path.is_empty() { name.into() } else { format!("{}.{name}", self.path) };
-            let node = Self { value: &member.value, start: member.start(), path, ..*self };
+            let node =
+                Self { value: &member.value, start: member.start(), outer_path: path.clone(), name, ..*self };
             if !seen.insert(name) {
-                return Err(node.fault(format!("{} is set twice; remove one", node.path)));
+                return Err(node.set_twice());
             }
             members.extend((!matches!(member.value, Value::NullKeyword(_))).then_some((name, node)));
         }
@@ -108,7 +134,7 @@ impl<'a> Node<'a> {
         text.parse().map_err(|_| {
             self.fault(format!(
                 "{} cannot be {}; {}",
-                self.path,
+                self.path(),
                 quote(&text),
                 suggest_or_list(&text, T::VARIANTS)
             ))

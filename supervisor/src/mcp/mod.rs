@@ -3,6 +3,7 @@
 mod arguments;
 mod calls;
 pub mod host;
+mod input;
 pub mod lineage;
 mod news;
 mod receipts;
@@ -23,7 +24,7 @@ use rmcp::transport::async_rw::AsyncRwTransport;
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::{Map, Value};
 use strum::{VariantArray, VariantNames};
-use subvisor_protocol::messages::{Hosting, MAX_INPUT_BYTES};
+use subvisor_protocol::messages::Hosting;
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::text::{clip, quote, suggest_or_list};
 use subvisor_protocol::units::show_duration;
@@ -76,8 +77,8 @@ pub async fn serve(
     let _ = tokio::time::timeout(START_PATIENCE, server.attach(&Map::new())).await;
 
     let (input, output) = rmcp::transport::io::stdio_pipes();
-    // Escapes can double a prompt.
-    let transport = AsyncRwTransport::new(input, output).with_max_line_length(2 * MAX_INPUT_BYTES);
+    let transport =
+        AsyncRwTransport::new(input::mended(input), output).with_max_line_length(input::MAX_LINE_BYTES);
     let transport = Acknowledging { transport, receipts: server.receipts.clone() };
     let serving = async {
         match server.serve(transport).await {

@@ -1,5 +1,6 @@
 //! From what a caller asked for, the configuration and the parent task, to exactly what will run.
 
+mod batching;
 mod bounds;
 mod casting;
 mod isolating;
@@ -21,7 +22,7 @@ use subvisor_worker::runner;
 use crate::config::Config;
 use crate::core::{Candidate, Context, Draft, Entry, Origin, Plan};
 use casting::Cast;
-use veiling::veil;
+use veiling::{veil, veil_key};
 
 const MAX_NAME_BYTES: usize = 1000;
 /// A description that the caller did not give is only a reminder.
@@ -109,7 +110,7 @@ impl Planner<'_> {
         };
         let origin = is_agent.then(|| Origin {
             role: earlier.map_or(first.name.clone(), |earlier| earlier.plan.origin.as_ref()?.role.clone()),
-            cwd: launch.cwd.clone(),
+            cwd: folder_to_keep(&launch, earlier),
             argv: first
                 .argv
                 .iter()
@@ -130,10 +131,8 @@ impl Planner<'_> {
             ..Plan::default()
         };
         let earlier = earlier.map(|earlier| &earlier.record);
-        let key = spec
-            .key
-            .map(|key| shown(&key, MAX_NAME_BYTES))
-            .or(earlier.and_then(|earlier| earlier.key.clone()));
+        let key =
+            spec.key.map(|key| veil_key(&key, &secrets)).or(earlier.and_then(|earlier| earlier.key.clone()));
         let scope = spec.scope.or(earlier.map(|earlier| earlier.scope)).unwrap_or_default();
         let (continues, cwd) = (earlier.map(|earlier| earlier.run_id()), shown(&launch.cwd.lossy(), 4096));
         let finish =
@@ -201,6 +200,15 @@ impl Planner<'_> {
             spec.env.entry("PWD".into()).or_insert(cwd.clone());
         }
         cwd
+    }
+}
+
+/// A mistyped `--cwd` fails its own run, and must not cost the later ones their folder.
+fn folder_to_keep(launch: &Launch, earlier: Option<&Entry>) -> Bytes {
+    let is_here = launch.programs.iter().all(|program| program.launcher.is_empty());
+    match earlier.and_then(|earlier| earlier.plan.origin.as_ref()) {
+        Some(origin) if is_here && !Path::new(launch.cwd.as_os_str()).is_dir() => origin.cwd.clone(),
+        _ => launch.cwd.clone(),
     }
 }
 

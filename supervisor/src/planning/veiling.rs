@@ -1,4 +1,4 @@
-//! Keeping a program's arguments for `continue`, without the secrets in them.
+//! Keeping a task's key, and its arguments for `continue`, without the secrets in them.
 
 use std::collections::BTreeMap;
 use subvisor_protocol::text::quote;
@@ -6,6 +6,17 @@ use subvisor_protocol::{Bytes, Result};
 use subvisor_worker::output::Secrets;
 
 use super::invalid;
+
+/// Masking alone would make two keys one, and give a caller the other's task. So a digest follows:
+/// FNV-1a, which unlike the standard library's stays the same from build to build.
+pub(super) fn veil_key(key: &str, secrets: &Secrets) -> String {
+    let masked = secrets.mask(key);
+    if masked == key {
+        return key.into();
+    }
+    let mix = |digest: u64, byte| (digest ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+    format!("{masked}#{:016x}", key.bytes().fold(0xcbf2_9ce4_8422_2325, mix))
+}
 
 /// An argument fit for the database: each secret is replaced by its variable's name between NULs,
 /// which no real argument holds.

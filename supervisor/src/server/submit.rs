@@ -13,7 +13,7 @@ use subvisor_worker::{crash_point, spool};
 use super::reads::{blocking, find};
 use crate::core::{Admission, Answer, Ask, Caller};
 use crate::driver::Handle;
-use crate::planning::{Planned, Planner};
+use crate::planning::Planner;
 use crate::worktree::Errand;
 
 /// A job up to this size is in its worker's socket after one write. A larger one might be half sent
@@ -57,8 +57,7 @@ pub async fn submit(
     context.caps.extend(batch.as_ref().and_then(|batch| batch.max_cost).map(|_| Key::MaxCostUsd));
     context.awaited_for = tool_call.filter(|_| foreground);
 
-    let (home, lines) =
-        (handle.home.clone(), batch.as_ref().map(|batch| batch.lines.clone()).unwrap_or_default());
+    let (home, own_batch) = (handle.home.clone(), batch.clone());
     let (own_home, asks_git) = (home.clone(), tasks.iter().any(|spec| spec.worktree));
     let plan = move || {
         // Once for each folder, so that all of a batch start from one commit.
@@ -75,13 +74,7 @@ pub async fn submit(
             home: &own_home,
             find_checkout: &find_checkout,
         };
-        let planned = tasks.into_iter().enumerate().map(|(index, spec)| {
-            planner.plan(spec, earlier.as_ref()).map_err(|error| match lines.get(index) {
-                Some(line) => error.code.because(format!("line {line}: {error}")),
-                None => error,
-            })
-        });
-        let planned: Result<Vec<Planned>> = planned.collect();
+        let planned = planner.plan_all(tasks, own_batch.as_ref(), earlier.as_ref());
         planned.map(|planned| (world, planned))
     };
     // An agent may be tried again and a batch must wait, so only a lone command can skip the spool.

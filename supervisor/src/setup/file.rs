@@ -7,12 +7,18 @@ use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use subvisor_protocol::text::decode;
 use subvisor_protocol::{Code, Error, Result};
+use subvisor_worker::runner::mend_json;
 use tempfile::NamedTempFile;
 
 use super::{json, toml};
 
 const BOM: &str = "\u{feff}";
+/// A host that cuts text in an emoji writes half a surrogate pair, which the parser refuses. While such a
+/// file is edited, the start of each surrogate is swapped for another escape and a noncharacter.
+const SURROGATE: &str = "\\ud";
+const SURROGATE_STAND_IN: &str = "\\n\u{fdd0}";
 
 /// The way to a value: names of members, and positions in lists.
 pub type Key<'a> = [&'a str];
@@ -28,25 +34,39 @@ pub struct File {
     value: Value,
     has_bom: bool,
     has_crlf: bool,
+    has_half_pair: bool,
 }
 
 impl File {
     pub fn empty(path: &Path) -> Self {
         let value = Value::Object(Map::new());
-        Self { path: path.into(), text: String::new(), value, has_bom: false, has_crlf: false }
+        Self {
+            path: path.into(),
+            text: String::new(),
+            value,
+            has_bom: false,
+            has_crlf: false,
+            has_half_pair: false,
+        }
     }
 
     /// One that is missing is empty.
     pub fn read(path: &Path) -> Result<Self> {
         let mut file = Self::empty(path);
-        let whole = match fs::read_to_string(path) {
+        // A link to a device would be followed, and the device replaced.
+        if fs::metadata(path).is_ok_and(|file| !file.is_file()) {
+            return Err(file.fault("it is not a plain file"));
+        }
+        let whole = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(file),
             read => read.map_err(|error| file.fault(error))?,
         };
-        let text = whole.strip_prefix(BOM).unwrap_or(&whole);
+        let text = decode(&whole).map_err(|why| file.fault(why))?;
         file.has_bom = text.len() < whole.len();
         file.has_crlf = text.contains('\n') && text.matches('\n').count() == text.matches("\r\n").count();
-        file.take(Ok(if file.has_crlf { text.replace("\r\n", "\n") } else { text.into() }))?;
+        file.has_half_pair = !file.is_toml() && mend_json(text) != text;
+        let text = if file.has_crlf { text.replace("\r\n", "\n") } else { text.into() };
+        file.take(Ok(if file.has_half_pair { text.replace(SURROGATE, SURROGATE_STAND_IN) } else { text }))?;
         Ok(file)
     }
 
@@ -116,6 +136,7 @@ impl File {
             fs::create_dir_all(folder)?;
             let mut new = NamedTempFile::new_in(folder)?;
             let text = if self.has_crlf { &self.text.replace('\n', "\r\n") } else { &self.text };
+            let text = if self.has_half_pair { &text.replace(SURROGATE_STAND_IN, SURROGATE) } else { text };
             write!(new, "{}{text}", if self.has_bom { BOM } else { "" })?;
             if let Some(old) = old {
                 // Only root can give a file away, and only root is likely to edit another user's.

@@ -5,6 +5,7 @@ use jsonc_parser::cst::{CstInputValue, CstNode, CstRootNode};
 use serde_json::{Value, json};
 
 use super::file::{Edited, Key};
+use crate::config::Fault;
 
 /// No host takes more than comments and trailing commas.
 const OPTIONS: ParseOptions = ParseOptions {
@@ -72,9 +73,7 @@ pub fn remove(text: &str, key: &Key) -> Edited {
 }
 
 fn tree(text: &str) -> Edited<CstRootNode> {
-    CstRootNode::parse(text, &OPTIONS).map_err(|error| {
-        format!("line {}: {} at column {}", error.line_display(), error.kind(), error.column_display())
-    })
+    CstRootNode::parse(text, &OPTIONS).map_err(|error| Fault::of_syntax(text, &error).to_string())
 }
 
 fn child(node: &CstNode, step: &str) -> Edited<Option<CstNode>> {

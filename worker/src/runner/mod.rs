@@ -25,6 +25,7 @@ use subvisor_protocol::units::Usd;
 use subvisor_protocol::{Bytes, Home, Runner, Usage};
 
 pub use events::translate as translate_event;
+pub use json::mend as mend_json;
 
 pub fn definition(runner: Runner) -> &'static Definition {
     match runner {
