@@ -175,3 +175,27 @@ fn a_short_file_that_asks_for_too_much_is_refused_at_the_line_where_it_does() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn a_batch_larger_than_the_queue_is_taken_only_if_its_keys_are_known() {
+    let rig = Rig::with_limits(json!({"maxQueued": 1, "maxRunning": 1}));
+    let run = |count: u32| {
+        write_jobs(&rig, (0..count).map(|key| json!({"command": ["true"], "key": key})));
+        rig.call_json(&["batch", "jobs"])
+    };
+    assert!(run(6).refused("queue_full").contains("the batch has 6 tasks"));
+    for count in [2, 4, 6] {
+        assert_eq!(run(count).ok().json_lines().len(), count as usize);
+    }
+}
+
+#[test]
+fn planning_takes_no_longer_than_in_proportion_to_the_arguments() {
+    let rig = Rig::new();
+    let mut env: serde_json::Map<_, _> = (0..20_000).map(|n| (format!("A{n}"), json!(""))).collect();
+    env.insert("A_KEY".into(), json!("secret-value"));
+    let mut command = vec![String::from("true"); 20_000];
+    command.push("secret-value".repeat(200_000));
+    write_jobs(&rig, [json!({"runner": "text", "command": command, "env": env})]);
+    assert_fields!(rig.shell("timeout -k 1 20 subvisor batch --json jobs").json(), {"reason": "spawn_failed"});
+}

@@ -1,7 +1,9 @@
 //! Planning all of a call's tasks, in bounded memory.
 
+use std::collections::HashSet;
+
 use subvisor_protocol::job::{Launch, Program};
-use subvisor_protocol::limits::Key;
+use subvisor_protocol::limits::{Key, Limits};
 use subvisor_protocol::messages::Batch;
 use subvisor_protocol::units::show_size;
 use subvisor_protocol::{Code, Result, TaskSpec};
@@ -19,7 +21,6 @@ impl Planner<'_> {
         batch: Option<&Batch>,
         earlier: Option<&Entry>,
     ) -> Result<Vec<Planned>> {
-        batch.map(|batch| self.check_could_fit(&tasks, batch)).transpose()?;
         let mut copied = 0;
         let mut plan = |spec| {
             let planned = self.plan(spec, earlier)?;
@@ -40,22 +41,33 @@ impl Planner<'_> {
         };
         tasks.into_iter().enumerate().map(numbered).collect()
     }
+}
 
-    /// Spares the work for a batch that even an idle supervisor would refuse. A task with a key may need no place.
-    fn check_could_fit(&self, tasks: &[TaskSpec], batch: &Batch) -> Result<()> {
-        let limits = &self.config.settings.limits;
-        let running = limits.cap(Key::MaxRunning).max(batch.jobs.unwrap_or_default());
-        let new = tasks.iter().filter(|spec| spec.key.is_none()).count() as u64;
-        // A parent's children, one of each scope, may run beyond `maxRunning`.
-        if new.saturating_sub(running).saturating_sub(2) > limits.cap(Key::MaxQueued) {
-            return Err(Code::QueueFull.because(format!(
-                "the batch has {} tasks, and {}; split it, or raise that",
-                tasks.len(),
-                limits.cite(Key::MaxQueued)
-            )));
-        }
-        Ok(())
+/// Refuses, before the work of planning it, a batch that even an idle supervisor has no room for.
+/// `count_keys` gives how many of the session's runs have a key, and so might answer for a line.
+pub async fn check_could_fit(
+    limits: &Limits,
+    tasks: &[TaskSpec],
+    batch: &Batch,
+    count_keys: impl Future<Output = Result<usize>>,
+) -> Result<()> {
+    let running = limits.cap(Key::MaxRunning).max(batch.jobs.unwrap_or_default());
+    // A parent's children, one of each scope, may run beyond `maxRunning`.
+    let fits =
+        |count: usize| (count as u64).saturating_sub(running).saturating_sub(2) <= limits.cap(Key::MaxQueued);
+    if fits(tasks.len()) {
+        return Ok(());
     }
+    let keys: HashSet<_> = tasks.iter().filter_map(|spec| spec.key.as_ref()).collect();
+    let keyless = tasks.iter().filter(|spec| spec.key.is_none()).count();
+    if fits(keyless + keys.len().saturating_sub(count_keys.await?)) {
+        return Ok(());
+    }
+    Err(Code::QueueFull.because(format!(
+        "the batch has {} tasks, and {}; split it, or raise that",
+        tasks.len(),
+        limits.cite(Key::MaxQueued)
+    )))
 }
 
 fn role_bytes(launch: &Launch) -> usize {

@@ -1,5 +1,6 @@
 //! The worktree and the sandbox that a task ends up with.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use subvisor_protocol::isolation::{Checkout, Fence, Isolation};
@@ -99,10 +100,12 @@ impl Planner<'_> {
             }));
         }
         // One inside another needs no rule, and may be a link that an earlier task has planted.
-        let is_inside = |path: &PathBuf, other: &PathBuf| {
-            path.strip_prefix(other).is_ok_and(|rest| rest != "" && !rest.iter().any(|part| part == ".."))
+        let listed: HashSet<_> = paths.iter().map(PathBuf::as_path).collect();
+        let is_inside_another = |path: &Path| {
+            let steps_down = path.ancestors().take_while(|step| !step.ends_with(".."));
+            steps_down.filter_map(Path::parent).any(|outer| listed.contains(outer))
         };
-        let outermost = paths.iter().filter(|path| !paths.iter().any(|other| is_inside(path, other)));
+        let outermost = paths.iter().filter(|path| !is_inside_another(path));
         Ok(Fence {
             writable: outermost.map(|path| self.writable(path)).collect::<Result<_>>()?,
             deny_tcp: casts

@@ -21,6 +21,7 @@ use subvisor_worker::runner;
 
 use crate::config::Config;
 use crate::core::{Candidate, Context, Draft, Entry, Origin, Plan};
+pub use batching::check_could_fit;
 use casting::Cast;
 use veiling::{veil, veil_key};
 
@@ -111,12 +112,7 @@ impl Planner<'_> {
         let origin = is_agent.then(|| Origin {
             role: earlier.map_or(first.name.clone(), |earlier| earlier.plan.origin.as_ref()?.role.clone()),
             cwd: folder_to_keep(&launch, earlier),
-            argv: first
-                .argv
-                .iter()
-                .filter(|_| first.name.is_none())
-                .map(|word| veil(word, variables()))
-                .collect(),
+            argv: if first.name.is_none() { veil(&first.argv, variables()) } else { Vec::new() },
             permissions: spec
                 .permissions
                 .or(earlier.and_then(|earlier| earlier.plan.origin.as_ref()?.permissions)),

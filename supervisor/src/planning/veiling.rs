@@ -18,16 +18,25 @@ pub(super) fn veil_key(key: &str, secrets: &Secrets) -> String {
     format!("{masked}#{:016x}", key.bytes().fold(0xcbf2_9ce4_8422_2325, mix))
 }
 
-/// An argument fit for the database: each secret is replaced by its variable's name between NULs,
+/// Arguments fit for the database: each secret is replaced by its variable's name between NULs,
 /// which no real argument holds.
-pub(super) fn veil<'a>(word: &Bytes, variables: impl Iterator<Item = (&'a Bytes, &'a Bytes)>) -> Bytes {
-    let secrets = variables.filter(|(name, value)| Secrets::is_secret(name, value));
-    secrets.fold(word.clone(), |mut word, (name, value)| {
-        for at in memchr::memmem::rfind_iter(&word.0, &value.0).collect::<Vec<_>>() {
-            word.0.splice(at..at + value.0.len(), [&[0], &name.0[..], &[0]].concat());
+pub(super) fn veil<'a>(
+    words: &[Bytes],
+    variables: impl Iterator<Item = (&'a Bytes, &'a Bytes)>,
+) -> Vec<Bytes> {
+    let mut words = words.to_vec();
+    for (name, value) in variables.filter(|(name, value)| Secrets::is_secret(name, value)) {
+        let finder = memchr::memmem::Finder::new(&value.0);
+        for Bytes(word) in &mut words {
+            let (mut veiled, mut from) = (Vec::new(), 0);
+            for at in finder.find_iter(word) {
+                veiled.extend([&word[from..at], &[0], &name.0, &[0]].concat());
+                from = at + value.0.len();
+            }
+            word.splice(..from, veiled);
         }
-        word
-    })
+    }
+    words
 }
 
 pub(super) fn unveil(word: &Bytes, variables: &BTreeMap<&Bytes, &Bytes>) -> Result<Bytes> {

@@ -13,7 +13,7 @@ use subvisor_worker::{crash_point, spool};
 use super::reads::{blocking, find};
 use crate::core::{Admission, Answer, Ask, Caller};
 use crate::driver::Handle;
-use crate::planning::Planner;
+use crate::planning::{Planner, check_could_fit};
 use crate::worktree::Errand;
 
 /// A job up to this size is in its worker's socket after one write. A larger one might be half sent
@@ -56,6 +56,11 @@ pub async fn submit(
         .await;
     context.caps.extend(batch.as_ref().and_then(|batch| batch.max_cost).map(|_| Key::MaxCostUsd));
     context.awaited_for = tool_call.filter(|_| foreground);
+    if let Some(batch) = &batch {
+        let session = session.clone();
+        let count_keys = handle.store.read(move |store| store.count_keys(&session));
+        check_could_fit(&config.settings.limits, &tasks, batch, count_keys).await?;
+    }
 
     let (home, own_batch) = (handle.home.clone(), batch.clone());
     let (own_home, asks_git) = (home.clone(), tasks.iter().any(|spec| spec.worktree));

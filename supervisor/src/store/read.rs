@@ -65,6 +65,12 @@ impl Store {
         Ok(self.select(&sql, target.run.map_or(Run::span(target.task), exactly), columns::row)?.pop())
     }
 
+    pub fn count_keys(&mut self, session: &SessionName) -> Result<usize> {
+        let sql = "SELECT count(*) FROM runs WHERE session = ? AND key IS NOT NULL";
+        let count: Option<i64> = self.attempt(|store| store.scalar(sql, [session.as_str()]))?;
+        Ok(count.unwrap_or_default() as usize)
+    }
+
     /// A few of the ids that begin with `prefix`.
     pub fn beginning_with(&mut self, prefix: &str, session: Option<&SessionName>) -> Result<Vec<TaskId>> {
         let sql = "SELECT run FROM runs WHERE task >= ?1 AND task < ?1 || '~' AND latest AND session = coalesce(?2, session) LIMIT ?3";
