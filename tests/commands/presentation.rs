@@ -76,6 +76,18 @@ fn an_agent_shows_its_id_on_a_terminal_and_only_its_answer_on_a_pipe() {
 }
 
 #[test]
+fn an_agents_answer_cannot_act_on_a_terminal_and_is_exact_on_a_pipe() {
+    let (rig, answer) = (Rig::new(), "a\tb\n\x1b]0;title\x07");
+    let run = ["run", "--runner", "text", "--prompt", answer, "--", "cat"];
+    assert_eq!(rig.call(&run).ok().stdout, answer);
+    let (id, cut) = (rig.first_task(), [&["run", "--set", "maxResultBytes=5B"], &run[1..]].concat());
+    for args in [&run[..], &cut, &["wait", &id], &["output", &id]] {
+        let shown = on_terminal(&rig, 80, &[], args);
+        assert!(shown.contains("a\tb\r\n\\u{1b}]0;title\\u{7}\r\n"), "{args:?}: {shown:?}");
+    }
+}
+
+#[test]
 fn a_batch_shows_a_progress_bar_on_a_terminal() {
     let rig = Rig::new();
     rig.write("jobs", "{\"command\": [\"true\"]}\n".repeat(3));

@@ -133,7 +133,7 @@ impl Report {
                 if record.status != Status::Completed {
                     print::note(format_args!("line {line}: {}", print::summary(record)));
                 }
-                print::text(print::result_text(task), true)
+                print::result(task, true)
             })?;
             self.bar.inc(1);
         }

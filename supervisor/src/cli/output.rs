@@ -1,11 +1,11 @@
 //! `output`.
 
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 use subvisor_protocol::messages::{OutputQuery, Page, Target};
 use subvisor_protocol::units::parse_size;
-use subvisor_protocol::{RunId, Status};
+use subvisor_protocol::{Kind, RunId, Status};
 
 use super::{Context, Failure, Outcome, print};
 
@@ -61,9 +61,14 @@ impl Args {
         let Self { stderr, offset, follow, .. } = self;
         let query =
             OutputQuery { target, stderr, offset, max_bytes: self.max_bytes.unwrap_or(u64::MAX), follow };
+        // Only on a terminal does the kind matter enough for a call of its own.
+        let kind = match io::stdout().is_terminal() {
+            true => context.client.show(target).await?.task.record.kind,
+            false => Kind::Command,
+        };
         let mut whole = Vec::new();
         let last = read(context, query, |content, page| match (context.json, follow) {
-            (false, _) => print::bytes(content),
+            (false, _) => print::output(kind, content),
             (true, true) => print_json(content, page),
             (true, false) => whole.write_all(content),
         })
@@ -77,11 +82,11 @@ impl Args {
     }
 }
 
-pub async fn print_whole(context: &Context, run: RunId, with_stderr: bool) -> Result<(), Failure> {
+pub async fn print_whole(context: &Context, run: RunId, kind: Kind) -> Result<(), Failure> {
     let query =
         |stderr| OutputQuery { target: run.into(), stderr, offset: 0, max_bytes: u64::MAX, follow: false };
-    let last = read(context, query(false), |content, _| print::bytes(content)).await?;
-    if with_stderr {
+    let last = read(context, query(false), |content, _| print::output(kind, content)).await?;
+    if kind == Kind::Command {
         read(context, query(true), |content, _| print::Stream(io::stderr()).write_all(content)).await?;
     }
     Ok(print::end_line(&last.content.0, false)?)

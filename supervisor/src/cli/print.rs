@@ -11,7 +11,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::Serialize;
 use subvisor_protocol::text::harmless;
 use subvisor_protocol::units::{Timestamp, show_duration};
-use subvisor_protocol::{Record, Status, Task};
+use subvisor_protocol::{Kind, Record, Status, Task};
 
 pub const DIM: Style = Style::new().dimmed();
 pub const BOLD: Style = Style::new().bold();
@@ -97,10 +97,21 @@ pub fn summary(record: &Record) -> String {
     summary
 }
 
-/// A task's text, ending its line where it is for a person or more may follow.
-pub fn text(text: &str, more_follows: bool) -> io::Result<()> {
-    bytes(text)?;
-    end_line(text.as_bytes(), more_follows)
+/// A task's own bytes. What a model wrote must not act on a terminal; a command's colours are meant to.
+pub fn output(kind: Kind, content: &[u8]) -> io::Result<()> {
+    if kind == Kind::Command || !io::stdout().is_terminal() {
+        return bytes(content);
+    }
+    let text = String::from_utf8_lossy(content).replace("\r\n", "\n");
+    let line = |line: &str| line.split('\t').map(harmless).collect::<Vec<_>>().join("\t");
+    bytes(text.split('\n').map(line).collect::<Vec<_>>().join("\n"))
+}
+
+/// A task's result, ending its line where it is for a person or more may follow.
+pub fn result(task: &Task, more_follows: bool) -> io::Result<()> {
+    let text = result_text(task).as_bytes();
+    output(task.record.kind, text)?;
+    end_line(text, more_follows)
 }
 
 pub fn end_line(written: &[u8], more_follows: bool) -> io::Result<()> {

@@ -193,12 +193,12 @@ async fn print_answer(context: &Context, task: &Task) -> Result<(), Failure> {
     let is_cut = task.result.as_ref().is_some_and(|result| result.truncated);
     let is_command = task.record.kind == Kind::Command;
     if is_command || is_cut && task.record.status == Status::Completed {
-        match output::print_whole(context, task.record.run_id(), is_command).await {
+        match output::print_whole(context, task.record.run_id(), task.record.kind).await {
             Err(Failure::Refused(error)) if error.code == Code::Expired => {}
             printed => return printed,
         }
     }
-    Ok(print::text(print::result_text(task), task.record.reason.is_some())?)
+    Ok(print::result(task, task.record.reason.is_some())?)
 }
 
 /// A line on the terminal that follows the agent, until this is dropped.

@@ -55,7 +55,7 @@ impl Args {
                     continue;
                 }
                 if until == Until::Delivered {
-                    print::text(print::result_text(&task), self.ids.len() > 1)?;
+                    print::result(&task, self.ids.len() > 1)?;
                 }
                 print::note(print::summary(&task.record));
             }
