@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::Rig;
+use crate::support::{assert_says, id};
 
 const ANSWER: &str = "The final answer is 42.";
 const CLIS: [&str; 4] = ["claude", "codex", "opencode", "gemini"];
@@ -32,6 +33,11 @@ fn rig(agent: &str, mut role: Value) -> Rig {
 fn replay(rig: &Rig, agent: &str, case: &str, options: &[&str]) -> Value {
     let stream = stream(agent, &format!("{case}.1"));
     rig.json(&[&["run", "--agent", agent, "--env", &stream], options, &["Find the MANGO."]].concat())
+}
+
+fn play(rig: &Rig, agent: &str, lines: &[Value]) -> Value {
+    let stream = rig.write("stream", lines.iter().map(|line| format!("{line}\n")).collect::<String>());
+    rig.json(&["run", "--agent", agent, "--env", &format!("STREAM={}", stream.display()), "Go."])
 }
 
 fn read(rig: &Rig, name: &str) -> String {
@@ -126,6 +132,142 @@ fn calls_that_codex_hides_are_read_from_its_rollout_file() {
 }
 
 #[test]
+fn the_calls_and_tokens_of_codexs_own_subagents_count_and_waiting_for_one_is_no_loop() {
+    let rig = rig("codex", json!({}));
+    std::fs::create_dir_all(rig.path(".codex/sessions/2027/01/02")).unwrap();
+    let save = |thread: &str, session: &str, tools: &[&str], requests: u64| {
+        let header = json!({"id": thread, "session_id": session, "subagent_history_start_ordinal": 2});
+        let calls = tools.iter().enumerate().map(|(n, tool)| {
+            json!({"type": "function_call", "name": tool, "arguments": "{}", "call_id": format!("{thread}{n}")})
+        });
+        let total = json!({"input_tokens": 1000 * requests, "output_tokens": 50 * requests});
+        let tokens = json!({"type": "token_count", "info": {"total_token_usage": total}});
+        let entries = [header].into_iter().chain(calls).chain([
+            tokens.clone(),
+            tokens,
+            json!({"type": "task_complete"}),
+        ]);
+        let line = |(n, entry)| format!("{}\n", json!({"timestamp": "9999", "ordinal": n, "payload": entry}));
+        let lines: String = entries.enumerate().map(line).collect();
+        rig.write(&format!(".codex/sessions/2027/01/02/rollout-{thread}.jsonl"), lines);
+    };
+    save("parent", "parent", &[&["spawn_agent"], &["wait_agent"; 30][..]].concat(), 3);
+    save("child", "parent", &["inherited", "read", "edit"], 4);
+    save("stranger", "stranger", &["read", "edit"], 9);
+    let lines = [
+        json!({"type": "thread.started", "thread_id": "parent"}),
+        json!({"type": "item.completed", "item": {"type": "agent_message", "text": ANSWER}}),
+        json!({"type": "turn.completed", "usage": {"input_tokens": 3000, "output_tokens": 150}}),
+    ];
+    assert_fields!(play(&rig, "codex", &lines), {
+        "status": "completed", "toolCalls": 33, "usage.inputTokens": 7000, "usage.outputTokens": 350,
+    });
+}
+
+#[test]
+fn the_calls_and_cost_of_opencodes_own_subagents_count_once() {
+    let rig = rig("opencode", json!({}));
+    std::fs::create_dir_all(rig.path(".local/share/opencode")).unwrap();
+    let database = rusqlite::Connection::open(rig.path(".local/share/opencode/opencode.db")).unwrap();
+    let tables = "CREATE TABLE part (id, session_id, time_created, time_updated, data);
+        CREATE TABLE session (id, parent_id);
+        INSERT INTO session VALUES ('child', 'parent'), ('grandchild', 'child'), ('stranger', 'other');";
+    database.execute_batch(tables).unwrap();
+    let step = json!({"type": "step-finish", "reason": "stop", "tokens": {"input": 1000}, "cost": 0.25});
+    let call = |tool, status| json!({"type": "tool", "tool": tool, "state": {"status": status, "input": {}}});
+    let (earlier_run, this_run) = (0, i64::MAX);
+    let parts = [
+        ("child", earlier_run, &step),
+        ("child", this_run, &step),
+        ("child", this_run, &call("bash", "completed")),
+        ("child", this_run, &call("bash", "running")),
+        ("grandchild", this_run, &step),
+        ("stranger", this_run, &step),
+    ];
+    for (id, (session, at, data)) in parts.into_iter().enumerate() {
+        let row = (id.to_string(), session, at, data.to_string());
+        database.execute("INSERT INTO part VALUES (?1, ?2, ?3, ?3, ?4)", row).unwrap();
+    }
+    let line = |kind, part| json!({"type": kind, "sessionID": "parent", "part": part});
+    let delegation = line("tool_use", call("task", "completed"));
+    let lines =
+        [delegation.clone(), delegation, line("text", json!({"text": ANSWER})), line("step_finish", step)];
+    assert_fields!(play(&rig, "opencode", &lines), {
+        "result.text": ANSWER, "toolCalls": 2, "usage.inputTokens": 3000, "usage.costUsd": 0.75,
+    });
+}
+
+#[test]
+fn what_claude_says_while_its_background_work_runs_is_not_its_answer() {
+    let rig = rig("claude", json!({}));
+    let tasks = |tasks| json!({"type": "system", "subtype": "background_tasks_changed", "tasks": tasks});
+    let result =
+        |text| json!({"type": "result", "subtype": "success", "result": text, "queued_turn_count": 0});
+    let idle = json!({"type": "system", "subtype": "session_state_changed", "state": "idle"});
+    // The work may be done before the turn is, and still gets a turn of its own.
+    let lines =
+        [tasks(json!([{"task_id": "a"}])), tasks(json!([])), result("I will wait."), result(ANSWER), idle];
+    assert_fields!(play(&rig, "claude", &lines), {"status": "completed", "result.text": ANSWER, "exitCode": 0});
+
+    let killed = format!("echo '{}'; echo '{}'; kill -9 $$", lines[0], lines[2]);
+    assert_fields!(rig.run_as("claude", &["--prompt", "Go."], &killed), {"reason": "crashed"});
+    for runner in ["claude", "acp"] {
+        let task =
+            rig.run_as(runner, &["--prompt", "Go."], "echo off=$CLAUDE_CODE_DISABLE_BACKGROUND_TASKS >&2");
+        assert_says(&task, "off=1");
+    }
+}
+
+#[test]
+fn a_token_cap_stops_an_acp_agent_before_its_turn_ends() {
+    for agent in ["claude-acp", "codex-acp", "gemini-acp"] {
+        let rig = rig(agent, json!({}));
+        let lines = std::fs::read_to_string(recording(agent, "loop.1")).unwrap();
+        let unfinished = rig.write("stream", &lines[..=lines.trim_end().rfind('\n').unwrap()]);
+        let stream = format!("STREAM={}", unfinished.display());
+        let task = rig.json(&[
+            "run",
+            "--agent",
+            agent,
+            "--env",
+            &stream,
+            "--set",
+            "maxTokens=3000",
+            "--permissions",
+            "full",
+            "Go.",
+        ]);
+        assert_fields!(task, {"role": agent, "reason": "budget"});
+        // Six requests were made, of 1,000 each.
+        assert!((3000..=6000).contains(&task["usage"]["inputTokens"].as_u64().unwrap()), "{task}");
+    }
+}
+
+#[test]
+fn an_acp_agent_that_is_being_stopped_is_allowed_nothing_more_and_is_continued_by_resuming() {
+    let rig = Rig::new();
+    let agent = r#"reply() { read -r line; echo "$line" >> heard; echo "{\"id\":\"$1\",\"result\":$2}"; }
+        reply initialize '{"protocolVersion":1,"agentCapabilities":{"sessionCapabilities":{"resume":{}}}}'
+        if [ -e asked ]; then reply session/resume {}; read -r line; echo "$line" >> heard; exit; fi
+        reply session/new '{"sessionId":"s"}'
+        read -r prompt; echo > asked; read -r cancel
+        echo '{"id":1,"method":"session/request_permission","params":{"sessionId":"s","toolCall":{"toolCallId":"c"},
+            "options":[{"optionId":"yes","name":"Yes","kind":"allow_once"}]}}' | tr -d '\n'; echo
+        read -r verdict; echo "$verdict" > verdict"#;
+    rig.configure(
+        &json!({"agents": {"a": {"runner": "acp", "permissions": "full", "command": ["sh", "-c", agent]}}})
+            .to_string(),
+    );
+    let task = rig.start(&["--agent", "a", "Go."]);
+    rig.read_when_written("asked");
+    let task = rig.json(&["stop", "--grace", "1m", &task]);
+    assert!(read(&rig, "verdict").contains(r#""outcome":"cancelled""#));
+
+    rig.json(&["continue", id(&task), "Go on."]);
+    assert!(["session/resume", "Go on."].iter().all(|words| read(&rig, "heard").contains(words)));
+}
+
+#[test]
 fn a_continuation_resumes_the_conversation_and_counts_only_its_own_usage() {
     for agent in ALL {
         let rig = rig(agent, json!({}));
@@ -212,11 +354,21 @@ fn an_unknown_event_is_logged_and_does_no_harm() {
 fn a_stream_that_cannot_be_read_fails_with_the_version_and_the_end_of_stderr() {
     let program =
         r#"if [ "$1" = --version ]; then echo 9.9.9; else echo Hello; echo 'unknown flag' >&2; exit 2; fi"#;
-    let rig = Rig::with(json!({"agents": {"claude": {"command": ["sh", "-c", program, "claude"]}}}));
+    let rig = Rig::with(json!({"agents": {"claude": {"command": ["./claude"]}}}));
+    rig.write("script", format!("#!/bin/sh\n{program}"));
+    rig.shell("install script claude").ok();
     let task = rig.json(&["run", "--agent", "claude", "Go."]);
     assert_fields!(task, {"status": "failed", "reason": "crashed", "exitCode": 2});
     let message = task["message"].as_str().unwrap();
     assert!(message.contains("9.9.9") && message.contains("unknown flag"), "{message}");
+}
+
+#[test]
+fn a_wrapper_whose_stream_cannot_be_read_is_not_run_again() {
+    let rig = Rig::new();
+    let task = rig.run_as("claude", &["--prompt", "Go."], "echo once >> work; echo Hello; echo broken >&2");
+    assert_says(&task, "its stderr ends: broken");
+    assert_eq!(read(&rig, "work"), "once\n");
 }
 
 #[test]

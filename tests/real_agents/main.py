@@ -75,8 +75,57 @@ def budget(rig):
         return "refused"
     record = rig.call("wait", record["id"])
     expect(record, reason="budget")
-    assert record["usage"]["costUsd"] < 0.02 or rig.agent.endswith("-acp"), record
+    assert record["usage"]["costUsd"] < (0.03 if rig.agent.endswith("-acp") else 0.02), record
     return f"${record['usage']['costUsd']:.3f}"
+
+
+def token_cap(rig):
+    rig.model.play(*[Turn(shell=f"sleep 0.3; echo {word}") for word in "abcdefghijkl"], DONE)
+    expect(rig.run("--set", "maxTokens=3000"), reason="budget")
+    assert len(rig.model.requests) <= 6, len(rig.model.requests)
+    return str(len(rig.model.requests))
+
+
+def delegation(rig):
+    """The answer is the one after the subagent's work, whose calls and tokens count."""
+    if rig.agent not in ("claude", "codex", "opencode"):
+        return "-"
+    work = iter([Turn(shell="python3 -c 'import time; time.sleep(1)'; touch made"), Turn("It is KIWI.")])
+
+    def next_turn(request):
+        history = request.get("messages") or request["input"]
+        text = json.dumps(history)
+        if "Delegate it." not in text:
+            return next(work)
+        if "KIWI" in text:
+            return DONE
+        if agent := re.search(r'agent_id\W+([\w-]+)', text) if rig.agent == "codex" else None:
+            return Turn(tool=("multi_agent_v1.wait_agent", {"targets": [agent[1]]}))
+        if "Look." in text:
+            return Turn("I will wait.")
+        if rig.agent == "codex":
+            return Turn(tool=("multi_agent_v1.spawn_agent", {"message": "Look."}))
+        tool, kind = ("Agent", "general-purpose") if rig.agent == "claude" else ("task", "general")
+        return Turn(tool=(tool, {"description": "look", "prompt": "Look.", "subagent_type": kind}))
+
+    rig.model.next_turn = next_turn
+    requests = 5 if rig.agent == "codex" else 4
+    record = rig.run(prompt="Delegate it.")
+    expect(record, status="completed", text=ANSWER, toolCalls=requests - 2, inputTokens=requests * 1000)
+    assert (rig.project / "made").exists()
+    return None
+
+
+def background_work(rig):
+    """With its background tasks allowed again, what it says while it waits for one is not its answer."""
+    if rig.agent != "claude":
+        return "-"
+    rig.env["CLAUDE_CODE_DISABLE_BACKGROUND_TASKS"] = "0"
+    build = {"command": "python3 -c 'import time; time.sleep(2)'; touch made", "run_in_background": True}
+    rig.model.play(Turn(tool=("Bash", build)), Turn("I will wait."), DONE)
+    expect(rig.run(), status="completed", text=ANSWER)
+    assert (rig.project / "made").exists()
+    return None
 
 
 def wrong_key(rig):
@@ -214,6 +263,9 @@ CASES = [
     loop,
     denied_loop,
     budget,
+    token_cap,
+    delegation,
+    background_work,
     wrong_key,
     fallback,
     retry,

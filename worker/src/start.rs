@@ -62,8 +62,9 @@ pub fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<Started, 
             refusal
         })?;
 
-    let version_check =
-        cli.map(|_| VersionCheck::new(world, &place, program, &env)).transpose().ok().flatten();
+    let version_check = cli
+        .filter(|cli| cli.is_all_of(&Vec::from_iter(program.argv.iter().map(Bytes::as_os_str))))
+        .and_then(|_| VersionCheck::new(world, &place, program, &env).ok());
     let mut feed = Feed::new(feed);
     feed.push(invocation.stdin);
     if !invocation.keep_stdin_open {
@@ -112,7 +113,7 @@ pub fn own_end(pipe: OwnedFd) -> Result<File, Refusal> {
     os::set_nonblocking(&pipe, true).map(|()| pipe.into()).map_err(Refusal::cannot_start)
 }
 
-/// Asks an agent's program for its version, once its stream has proved unreadable.
+/// Asks an agent CLI for its version, once its stream has proved unreadable.
 pub struct VersionCheck {
     argv: Vec<Bytes>,
     env: Vec<(Bytes, Bytes)>,

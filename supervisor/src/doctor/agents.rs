@@ -31,9 +31,8 @@ pub async fn roles(config: &Config) -> Vec<Finding> {
 
 async fn examine_role(name: String, role: Role, is_optional: bool) -> Finding {
     let program = role.local_program().cloned().unwrap_or_default();
-    // Only a known CLI is run: another program might take `--version` for its work.
     let cli = role.runner.and_then(|runner| runner::definition(runner).cli.as_ref());
-    let cli = cli.filter(|cli| role.command.len() == 1 && Path::new(&program).ends_with(cli.program));
+    let cli = cli.filter(|cli| cli.is_all_of(&role.command) && role.launcher.is_empty());
     match (role.is_installed(), cli) {
         (false, _) => {
             let remedy = cli.map_or("install it, or correct the role's `command`".into(), |cli| {

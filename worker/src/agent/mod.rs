@@ -146,7 +146,7 @@ impl Agent {
         self.was_understood
     }
 
-    /// What the agent said counts, not its exit code. `version` is given where nothing was understood.
+    /// What the agent said counts, not its exit code. `version` is a known CLI's, where nothing was understood.
     pub fn failure(
         &self,
         end: Option<Change>,
@@ -154,13 +154,20 @@ impl Agent {
         around: &Surroundings,
     ) -> Option<Verdict> {
         let output = &around.output;
-        if let Some(version) = version.filter(|_| self.conclusion.is_none()) {
+        let has_exited = matches!(end, Some(Change::Exited(_)));
+        if has_exited && self.speaks_in_lines() && !self.was_understood && self.conclusion.is_none() {
             let stderr = output.err.excerpt.result(None).text;
             let stderr = &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(MAX_DETAIL_BYTES))..];
-            let (version, Verdict { reason, message }) =
-                (around.excerpt(&version, MAX_NAME_BYTES), outcome::of_speechless_agent(end));
-            let (version, stderr) = (harmless(&version), harmless(stderr.trim()));
-            return Some(reason.because(format!("{message} Nothing that it printed could be read; its version is {version}, and its stderr ends: {stderr}")));
+            let Verdict { reason, mut message } = outcome::of_speechless_agent(end);
+            message += " Nothing that it printed could be read";
+            if let Some(version) = version {
+                message +=
+                    &format!("; its version is {}", harmless(&around.excerpt(&version, MAX_NAME_BYTES)));
+            }
+            return Some(reason.because(match stderr.trim() {
+                "" => message + ".",
+                stderr => format!("{message}; its stderr ends: {}", harmless(stderr)),
+            }));
         }
         match &self.conclusion {
             Some(Conclusion::Answered) => None,

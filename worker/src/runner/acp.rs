@@ -16,7 +16,7 @@ use subvisor_protocol::{Permissions, Usage};
 use super::acp_calls::Calls;
 use super::json::{Loose, line, parse};
 use super::shared::{Conversation, Passage, failure};
-use super::{Adapter, Brief, Cancel, Definition, Event, Started};
+use super::{Adapter, Brief, Cancel, Definition, Event, Started, claude};
 
 pub const DEFINITION: Definition = Definition {
     cli: None,
@@ -47,11 +47,16 @@ struct Acp {
     is_prompted: bool,
     /// Codex reports an outage only this way, and then ends its turn as if it had answered.
     is_broken: bool,
+    is_cancelled: bool,
+    /// Its context's size in tokens at the latest update, and what this run has counted from that.
+    context: Option<u64>,
+    counted: Usage,
 }
 
 fn start(brief: &Brief) -> Started {
     let mut call = brief.invocation();
     call.argv.extend(brief.program.args.clone());
+    claude::keep_in_foreground(brief, &mut call);
     (call.stdin, call.keep_stdin_open) =
         (request("initialize", acp::InitializeRequest::new(ProtocolVersion::V1)), true);
     let adapter = Acp {
@@ -66,6 +71,9 @@ fn start(brief: &Brief) -> Started {
         to_send: VecDeque::new(),
         is_prompted: false,
         is_broken: false,
+        is_cancelled: false,
+        context: None,
+        counted: Usage::default(),
     };
     Ok((call, Some(Box::new(adapter))))
 }
@@ -90,6 +98,7 @@ impl Adapter for Acp {
             (Some("session/request_permission"), _) => {
                 let outcome = serde_json::from_value(message["params"].take())
                     .ok()
+                    .filter(|_| !self.is_cancelled)
                     .and_then(|question| self.decide(question, events));
                 let outcome = outcome.map_or(
                     acp::RequestPermissionOutcome::Cancelled,
@@ -113,6 +122,7 @@ impl Adapter for Acp {
     }
 
     fn cancel(&mut self, _: Duration) -> Cancel {
+        self.is_cancelled = true;
         match self.conversation.id.clone().filter(|_| self.is_prompted) {
             Some(session) => Cancel::Write(line(
                 &json!({"jsonrpc": "2.0", "method": "session/cancel", "params": acp::CancelNotification::new(session)}),
@@ -125,20 +135,22 @@ impl Adapter for Acp {
 impl Acp {
     fn answered(&mut self, method: &str, result: Value, events: &mut Vec<Event>) {
         let refuse = |message: &str| Event::Failure { message: message.into(), retryable: false };
+        let abilities = &result["agentCapabilities"];
         match (method, self.conversation.id.clone()) {
             ("initialize", _) if result["protocolVersion"] != json!(ProtocolVersion::V1) => {
                 return events.push(refuse("it does not speak version 1 of ACP"));
             }
-            ("initialize", Some(_)) if result["agentCapabilities"]["loadSession"] != true => {
-                return events.push(refuse("it cannot load an earlier session"));
-            }
-            ("initialize", Some(session)) => self
+            ("initialize", Some(session)) if abilities["loadSession"] == true => self
                 .to_send
                 .push_back(("session/load", json!(acp::LoadSessionRequest::new(session, &self.cwd)))),
+            ("initialize", Some(session)) if abilities["sessionCapabilities"]["resume"].is_object() => self
+                .to_send
+                .push_back(("session/resume", json!(acp::ResumeSessionRequest::new(session, &self.cwd)))),
+            ("initialize", Some(_)) => return events.push(refuse("it cannot load an earlier session")),
             ("initialize", None) => {
                 self.to_send.push_back(("session/new", json!(acp::NewSessionRequest::new(&self.cwd))))
             }
-            ("session/new" | "session/load", loaded) => {
+            ("session/new" | "session/load" | "session/resume", loaded) => {
                 let session = loaded.unwrap_or_else(|| result["sessionId"].prose());
                 self.conversation.identify(&session, events);
                 self.set_up(&session, &result, events);
@@ -220,8 +232,11 @@ impl Acp {
                 self.calls.update(call.into(), events);
             }
             Ok(SessionUpdate::ToolCallUpdate(update)) => self.calls.update(update, events),
-            // `used` is the size of its context, not what it has spent.
             Ok(SessionUpdate::UsageUpdate(usage)) => {
+                // One that only adds the cost, at the turn's end, is of no new request.
+                if usage.cost.is_none() || self.context != Some(usage.used) {
+                    self.count_request(usage.used, events);
+                }
                 if let Some(cost) = usage.cost.filter(|cost| cost.currency == "USD" && cost.amount > 0.0) {
                     self.conversation
                         .reach(Usage { cost_usd: Some(cost.amount.into()), ..Usage::default() }, events);
@@ -229,6 +244,17 @@ impl Acp {
             }
             Ok(_) => {}
             Err(_) => events.push(Event::Other),
+        }
+    }
+
+    /// Tokens come only at the end, too late for a budget. But the request after a tool call sends the
+    /// whole context again, so it has cost at least that.
+    fn count_request(&mut self, context: u64, events: &mut Vec<Event>) {
+        let is_next_request = std::mem::take(&mut self.calls.latest_has_ended);
+        if let Some(before) = self.context.replace(context).filter(|_| is_next_request) {
+            let least = Usage { input_tokens: Some(before.min(context)), ..Usage::default() };
+            self.counted = self.counted.plus(least);
+            self.conversation.add(least, events);
         }
     }
 
@@ -264,7 +290,8 @@ impl Acp {
                 input_tokens: input_tokens.or(usage["inputTokens"].as_u64()),
                 output_tokens,
                 cost_usd: None,
-            },
+            }
+            .minus(self.counted),
             events,
         );
         events.push(match serde_json::from_value(result["stopReason"].clone()) {

@@ -35,9 +35,13 @@ impl Call {
     }
 }
 
-/// The latest first.
 #[derive(Default)]
-pub struct Calls(Vec<Call>);
+pub struct Calls {
+    /// The latest first.
+    recent: Vec<Call>,
+    /// Set by the end of the latest call, and cleared by a new one.
+    pub latest_has_ended: bool,
+}
 
 impl Calls {
     pub fn update(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) {
@@ -48,6 +52,8 @@ impl Calls {
             Some(ToolCallStatus::Completed | ToolCallStatus::Failed) => {
                 call.sign(events);
                 events.push(tool_result(&call.id, output.prose().replace(&call.id, "")));
+                let id = call.id.clone();
+                self.latest_has_ended |= self.recent[0].id == id;
             }
             Some(ToolCallStatus::InProgress) if !call.input.is_null() => call.sign(events),
             _ => events.push(Event::Thinking),
@@ -67,17 +73,18 @@ impl Calls {
         events: &mut Vec<Event>,
     ) -> &mut Call {
         let id = tool_call_id.to_string();
-        let known = self.0.iter().position(|call| call.id == id);
+        let known = self.recent.iter().position(|call| call.id == id);
         if known.is_none() {
-            self.0
+            self.latest_has_ended = false;
+            self.recent
                 .first_mut()
                 .filter(|previous| !previous.input.is_null())
                 .into_iter()
                 .for_each(|previous| previous.sign(events));
-            self.0.truncate(REMEMBERED);
-            self.0.insert(0, Call { id: id.clone(), ..Call::default() });
+            self.recent.truncate(REMEMBERED);
+            self.recent.insert(0, Call { id: id.clone(), ..Call::default() });
         }
-        let call = &mut self.0[known.unwrap_or(0)];
+        let call = &mut self.recent[known.unwrap_or(0)];
         call.name = fields.name.or(call.name.take());
         call.kind = fields.kind.unwrap_or(call.kind);
         let is_over = matches!(fields.status, Some(ToolCallStatus::Completed | ToolCallStatus::Failed));

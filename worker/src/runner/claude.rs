@@ -35,7 +35,9 @@ struct Claude {
     /// The name of each open call.
     calls: Recent<String>,
     was_told: bool,
-    /// After a message, a result may not be the last.
+    /// It has begun work that outlasts a turn, and takes another when that is done.
+    has_background_work: bool,
+    /// After either of those, a result may not be the last.
     held: Option<Event>,
 }
 
@@ -84,12 +86,21 @@ fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
     Ok(())
 }
 
+/// Left to itself it starts subagents and long commands in the background, and ends its turn with
+/// "I will wait". Nothing tells a build that it waits for from a server that it has left running.
+pub fn keep_in_foreground(brief: &Brief, call: &mut Invocation) {
+    const SWITCH: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
+    call.env.extend(brief.variable(SWITCH).is_none().then(|| (SWITCH.into(), "1".into())));
+}
+
 fn start(brief: &Brief) -> Started {
     let (program, conversation) = (brief.program, Conversation::resumed(brief));
     let mut call = brief.invocation();
     if brief.is_sandboxed {
         fit_sandbox(brief, &mut call)?;
     }
+    keep_in_foreground(brief, &mut call);
+    call.env.insert("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS".into(), "1".into());
     call.add([
         "-p",
         "--verbose",
@@ -144,6 +155,14 @@ impl Adapter for Claude {
         match (line["type"].text(), line["subtype"].text()) {
             ("system", "init") => self.conversation.identify(line["session_id"].text(), events),
             ("system", "api_retry") => self.retrying(&line, events),
+            ("system", "background_tasks_changed") => {
+                self.has_background_work |= line["tasks"].items().iter().any(|task| task["ambient"] != true)
+            }
+            // With its stdin closed, it waits for what is left as `claude -p` does, and exits.
+            ("system", "session_state_changed") if line["state"] == "idle" && self.held.is_some() => {
+                events.extend(self.has_background_work.then_some(Event::CloseStdin))
+            }
+            ("system", "task_progress") => events.push(Event::Thinking),
             ("system" | "tool_progress" | "control_response" | "rate_limit_event", _) => {}
             ("stream_event", _) if is_own => self.piece(&line["event"], events),
             ("stream_event", _) => events.push(Event::Thinking),
@@ -161,8 +180,13 @@ impl Adapter for Claude {
         Some(user_message(text))
     }
 
-    fn finish(&mut self, _: Option<i32>, events: &mut Vec<Event>) {
-        events.extend(self.held.take());
+    fn may_hide_a_call(&self) -> bool {
+        self.has_background_work
+    }
+
+    fn finish(&mut self, exit_code: Option<i32>, events: &mut Vec<Event>) {
+        // Killed while it waited, it has not given its last word.
+        events.extend(self.held.take().filter(|_| exit_code.is_some() || !self.has_background_work));
     }
 }
 
@@ -289,6 +313,7 @@ impl Claude {
             (true, message) => failure(message, line["api_error_status"].as_u64()),
         };
         match (self.was_told, line["queued_turn_count"].as_u64()) {
+            _ if self.has_background_work => self.held = Some(end),
             (false, _) => events.push(end),
             (true, Some(1..)) => self.held = Some(end),
             (true, _) => {

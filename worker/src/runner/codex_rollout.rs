@@ -6,7 +6,9 @@ use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
+use subvisor_protocol::Usage;
 
+use super::codex_subagents::Subagents;
 use super::json::{Loose, parse};
 use super::shared::{Conversation, tool_call, tool_result};
 use super::tail::{Tail, latest_first, open_by_id};
@@ -14,6 +16,7 @@ use super::{Event, codex};
 
 /// A new thread is in today's folder, or in that of a day which has just ended.
 const RECENT_DAYS: usize = 2;
+const DELEGATING: [&str; 2] = ["spawn_agent", "resume_agent"];
 /// What a refused write or command leaves in a call's output.
 const REFUSALS: [&str; 4] = [
     "Read-only file system",
@@ -25,7 +28,10 @@ const REFUSALS: [&str; 4] = [
 pub struct Rollout {
     sessions: PathBuf,
     tail: Option<Tail>,
-    latest_tool: String,
+    calls: Calls,
+    subagents: Subagents,
+    /// Until then there are no subagents to look for.
+    has_delegated: bool,
     turn_is_over: bool,
 }
 
@@ -36,7 +42,14 @@ impl Rollout {
         if let Some(thread) = resumed {
             file.insert(find(&sessions, thread, usize::MAX)?).seek(SeekFrom::End(0)).ok()?;
         }
-        Some(Self { sessions, tail: file.map(Tail::new), latest_tool: String::new(), turn_is_over: false })
+        Some(Self {
+            sessions,
+            tail: file.map(Tail::new),
+            calls: Calls::default(),
+            subagents: Subagents::new(),
+            has_delegated: false,
+            turn_is_over: false,
+        })
     }
 
     pub fn is_open(&self) -> bool {
@@ -53,16 +66,43 @@ impl Rollout {
             tail.read(|line| self.entry(&line["payload"], conversation, events));
             self.tail = Some(tail);
         }
+        if let Some(session) = conversation.id.as_ref().filter(|_| self.has_delegated) {
+            self.subagents.read(session, rollouts(&self.sessions, RECENT_DAYS), events);
+        }
     }
 
     fn entry(&mut self, entry: &Value, conversation: &mut Conversation, events: &mut Vec<Event>) {
+        match total_usage(entry) {
+            Some(total) => conversation.reach(total, events),
+            None => self.calls.read(entry, events),
+        }
+        self.turn_is_over |= matches!(entry["type"].text(), "task_complete" | "turn_aborted");
+        // In code mode a tool's name is part of a script.
+        let names = |tool: &&str| entry["name"] == *tool || entry["input"].text().contains(tool);
+        self.has_delegated |= DELEGATING.iter().any(names);
+    }
+}
+
+pub fn total_usage(entry: &Value) -> Option<Usage> {
+    (entry["type"] == "token_count" && entry["info"].is_object())
+        .then(|| codex::usage(&entry["info"]["total_token_usage"]))
+}
+
+/// The calls of one thread.
+#[derive(Default)]
+pub struct Calls {
+    latest_tool: String,
+}
+
+impl Calls {
+    pub fn read(&mut self, entry: &Value, events: &mut Vec<Event>) {
         let id = entry["call_id"].text();
         match entry["type"].text() {
             "function_call" | "custom_tool_call" => {
                 self.latest_tool = entry["name"].prose();
                 let input = entry["arguments"].as_str().map_or_else(|| entry["input"].clone(), parse);
-                // Waiting for a command that still runs is no repeat.
-                let is_wait = self.latest_tool == "wait"
+                // Waiting for a command or a subagent that still runs is no repeat.
+                let is_wait = ["wait", "wait_agent"].contains(&&*self.latest_tool)
                     || self.latest_tool == "write_stdin" && input["chars"].text().is_empty();
                 events.push(tool_call(id, &self.latest_tool, if is_wait { Value::Null } else { input }));
             }
@@ -80,10 +120,6 @@ impl Rollout {
                 Event::ToolCall { id: None, name: "web_search".into(), input: Some(entry["action"].clone()) },
                 Event::ToolResult { id: None, output: String::new() },
             ]),
-            "token_count" if entry["info"].is_object() => {
-                conversation.reach(codex::usage(&entry["info"]["total_token_usage"]), events)
-            }
-            "task_complete" | "turn_aborted" => self.turn_is_over = true,
             _ => {}
         }
     }
@@ -100,8 +136,12 @@ fn without_chunk_id(mut output: String) -> String {
     output
 }
 
-/// Looks through `sessions/YYYY/MM/DD`, the latest day first.
 fn find(sessions: &Path, thread: &str, days: usize) -> Option<File> {
+    open_by_id(rollouts(sessions, days), thread)
+}
+
+/// The files in `sessions/YYYY/MM/DD`, the latest first.
+fn rollouts(sessions: &Path, days: usize) -> impl Iterator<Item = PathBuf> {
     let days = latest_first(sessions.into()).flat_map(latest_first).flat_map(latest_first).take(days);
-    open_by_id(days.flat_map(latest_first), thread)
+    days.flat_map(latest_first)
 }

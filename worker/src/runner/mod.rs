@@ -6,16 +6,19 @@ mod acp_calls;
 mod claude;
 mod codex;
 mod codex_rollout;
+mod codex_subagents;
 mod events;
 mod gemini;
 mod json;
 mod opencode;
+mod opencode_subagents;
 mod shared;
 mod stand_in;
 mod tail;
 mod text;
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -67,6 +70,13 @@ pub struct Cli {
     pub title: &'static str,
     /// What it must write in a sandbox to refresh its login, given the path that each variable names.
     pub login: fn(&Variables) -> Option<PathBuf>,
+}
+
+impl Cli {
+    /// Whether a role's `command` is this very program. Another might take `--version` for its work.
+    pub fn is_all_of(&self, command: &[impl AsRef<OsStr>]) -> bool {
+        matches!(command, [only] if Path::new(only).ends_with(self.program))
+    }
 }
 
 /// With no adapter, the program's stdout is its answer. The error says why it cannot start.

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use subvisor_protocol::{Permissions, Usage};
 
 use super::json::{Loose, parse};
+use super::opencode_subagents::Subagents;
 use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
 use super::stand_in::StandIn;
 use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
@@ -21,6 +22,7 @@ pub const DEFINITION: Definition = Definition {
 };
 
 const SETTINGS: &str = "OPENCODE_CONFIG_CONTENT";
+const DATABASE: &str = "OPENCODE_DB";
 const AGENT: &str = "subvisor";
 const REFUSALS: [&str; 3] = ["rejected permission", "prevents you from using", "unavailable tool"];
 
@@ -30,6 +32,7 @@ struct Opencode {
     passage: Passage,
     /// How it stands if the stream ends here. It has no event of its own for the end.
     end: Option<End>,
+    subagents: Option<Subagents>,
 }
 
 enum End {
@@ -56,7 +59,7 @@ fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
         StandIn { variable, original, opened, private, ..StandIn::default() }.give(brief, call)?;
     }
     let database = brief.home.conversation(brief.id.run.task).join("opencode.db");
-    call.env.insert("OPENCODE_DB".into(), database.into());
+    call.env.insert(DATABASE.into(), database.into());
     Ok(())
 }
 
@@ -95,7 +98,11 @@ fn start(brief: &Brief) -> Started {
     call.option("--title", conversation.id.is_none().then(|| format!("subvisor {}", brief.id.run.task)));
     call.argv.extend(program.args.clone());
     call.stdin = brief.instructed_prompt().into();
-    Ok((call, Some(Box::new(Opencode { conversation, ..Opencode::default() }))))
+    let name = brief.variable(DATABASE).map_or("opencode.db".as_ref(), |name| name.as_os_str());
+    // A sandboxed task writes its database, which is too much for a worker outside to parse.
+    let data = brief.folder_or(DATA.0, DATA.1).filter(|_| !brief.is_sandboxed);
+    let subagents = data.map(|data| Subagents::new(data.join("opencode").join(name)));
+    Ok((call, Some(Box::new(Opencode { conversation, subagents, ..Opencode::default() }))))
 }
 
 impl Adapter for Opencode {
@@ -111,18 +118,14 @@ impl Adapter for Opencode {
             }
             "reasoning" => events.push(Event::Thinking),
             "text" => self.passage.say(part["text"].text(), events),
-            "tool_use" => tool(part, events),
+            "tool_use" => {
+                if part["tool"] == "task" {
+                    self.poll(events);
+                }
+                tool(part, events)
+            }
             "step_finish" => {
-                let tokens = &part["tokens"];
-                let input_tokens = tokens["input"]
-                    .as_u64()
-                    .map(|fresh| fresh.saturating_add(tokens["cache"].sum(&["read", "write"]).unwrap_or(0)));
-                // It says 0 for a model whose price it does not know.
-                let cost_usd = part["cost"].as_f64().filter(|&cost| cost > 0.0).map(Into::into);
-                self.conversation.add(
-                    Usage { input_tokens, output_tokens: tokens.sum(&["output", "reasoning"]), cost_usd },
-                    events,
-                );
+                self.conversation.add(usage(part), events);
                 self.end.get_or_insert(End::Step(part["reason"].prose()));
             }
             "error" => {
@@ -137,11 +140,27 @@ impl Adapter for Opencode {
         }
     }
 
+    fn wants_polling(&self) -> bool {
+        self.subagents.is_some() && self.may_hide_a_call()
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        if self.may_hide_a_call()
+            && let Some((subagents, session)) = self.subagents.as_mut().zip(self.conversation.id.as_ref())
+        {
+            let _ = subagents.read(session, |part| match part["type"].text() {
+                "tool" => tool(&part, events),
+                _ => events.push(Event::Usage(usage(&part))),
+            });
+        }
+    }
+
     fn may_hide_a_call(&self) -> bool {
         self.end.is_none() && self.conversation.id.is_some()
     }
 
     fn finish(&mut self, exit_code: Option<i32>, events: &mut Vec<Event>) {
+        self.poll(events);
         match self.end.take() {
             Some(End::Error(failure)) => events.push(failure),
             Some(End::Step(reason)) if reason == "stop" => {
@@ -155,6 +174,17 @@ impl Adapter for Opencode {
             }
             Some(End::Step(_)) | None => {}
         }
+    }
+}
+
+fn usage(step: &Value) -> Usage {
+    let tokens = &step["tokens"];
+    let cached = tokens["cache"].sum(&["read", "write"]).unwrap_or(0);
+    Usage {
+        input_tokens: tokens["input"].as_u64().map(|fresh| fresh.saturating_add(cached)),
+        output_tokens: tokens.sum(&["output", "reasoning"]),
+        // It says 0 for a model whose price it does not know.
+        cost_usd: step["cost"].as_f64().filter(|&cost| cost > 0.0).map(Into::into),
     }
 }
 

@@ -34,7 +34,7 @@ impl StandIn<'_> {
         let conversation = brief.home.conversation(brief.id.run.task);
         let is_empty = fs::read_dir(conversation).is_ok_and(|mut entries| entries.next().is_none());
         if is_empty && brief.id.run.run > 1 && Conversation::resumed_if_begun(brief).id.is_some() {
-            return Err("its conversation was not begun in a sandbox; start a new task".into());
+            return Err("its conversation was not begun in a sandbox, or was removed for maxStoreBytes; start a new task".into());
         }
         let scratch = brief.home.scratch(brief.id.run);
         let path = scratch.join(format!(".{}.{}", self.variable, brief.id.attempt));
