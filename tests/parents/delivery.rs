@@ -1,8 +1,9 @@
 //! Results reach the model once, labelled, and in replies that its host shows whole.
 
 use serde_json::json;
+use subvisor_protocol::{Client, Home};
 
-use crate::harness::Rig;
+use crate::harness::{Rig, eventually};
 use crate::host::{LABEL, Server, assert_has, event, id_in};
 
 #[test]
@@ -115,4 +116,26 @@ fn results_that_a_cancelled_join_had_gathered_are_offered_again() {
     assert!(rig.hook(&[], event("Stop")).is_some());
     let joined = server.call("task_join", json!({"timeoutMs": 0}));
     assert!(joined.contains("\nearly\n") && joined.contains("1 remain"), "{joined}");
+}
+
+#[test]
+fn a_join_leaves_out_what_a_wait_has_delivered_while_it_held_it() {
+    let rig = Rig::new();
+    let mut server = Server::start(&rig, "test", &["--session", "s"]);
+    let early = server.background("answer early");
+    rig.wait(&early);
+    let late = server.background("receive; answer late");
+    let join = server.begin("task_join", json!({}));
+    let client = Client::new(Home::locate(Some(rig.home.clone())).unwrap()).in_session("s".parse().ok());
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    eventually("the join holds it", || runtime.block_on(client.standing()).unwrap().ready.is_empty());
+    assert_has(&server.call("task_wait", json!({"taskId": early})), "\nearly\n");
+    eventually("it is delivered", || rig.show(&early)["delivered"] == true);
+    rig.running(&late);
+    rig.call(&["send", &late, "go"]).ok();
+    let joined = server.finish(join).unwrap();
+    assert!(
+        joined.contains("\nlate\n") && !joined.contains("early") && joined.contains("0 remain"),
+        "{joined}"
+    );
 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::connect::Line;
-use super::unpack;
+use super::{Client, unpack};
 use crate::messages::{Control, Reply, Request};
 use crate::{Result, RunId, Task, TaskId};
 
@@ -16,12 +16,20 @@ pub struct Delivery {
     /// gave results, it is only the first of them.
     pub pending: Vec<TaskId>,
     given: HashSet<RunId>,
+    /// How many of the results were there before the latest wait.
+    held_while_waiting: usize,
     line: Line,
 }
 
 impl Delivery {
     pub(super) async fn join(line: Line, timeout: Option<Duration>) -> Result<Self> {
-        let mut delivery = Self { results: Vec::new(), pending: Vec::new(), given: HashSet::new(), line };
+        let mut delivery = Self {
+            results: Vec::new(),
+            pending: Vec::new(),
+            given: HashSet::new(),
+            held_while_waiting: 0,
+            line,
+        };
         delivery.more(timeout).await.map(|_| delivery)
     }
 
@@ -29,6 +37,7 @@ impl Delivery {
     /// is left to wait for.
     pub async fn more(&mut self, timeout: Option<Duration>) -> Result<bool> {
         let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        self.held_while_waiting = self.results.len();
         loop {
             let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
             let Some(reply) = self.line.try_call(Request::Control(Control::Join { timeout })).await? else {
@@ -56,6 +65,17 @@ impl Delivery {
             self.line.call(Request::Control(Control::GiveBack(runs))).await?;
         }
         Ok(())
+    }
+
+    /// Leaves out the results that a wait by id has delivered while this went on waiting. For a reader
+    /// that has gathered them with [`Self::more`], just before it writes them out.
+    pub async fn drop_delivered(&mut self, client: &Client) {
+        let mut delivered = HashSet::new();
+        for run in self.results.iter().take(self.held_while_waiting).map(|task| task.record.run_id()) {
+            let record = client.show(run).await.map(|detail| detail.task.record);
+            delivered.extend(record.is_ok_and(|record| record.delivered).then_some(run));
+        }
+        self.results.retain(|task| !delivered.contains(&task.record.run_id()));
     }
 
     /// Says that the results are written out, and gives them back.

@@ -220,16 +220,17 @@ impl Call<'_> {
         let (patience, began, room) = (self.wait_allowed(), Instant::now(), self.room());
         let turn = self.client.standing().await?.turn;
         let mut delivery = self.client.join(Some(patience)).await?;
-        let (mut text, mut shown) = (String::new(), 0);
+        let (mut texts, mut size) = (Vec::new(), 0);
         'filling: loop {
-            for task in &delivery.results[shown..] {
+            for task in &delivery.results[texts.len()..] {
                 // Only the first is cut to fit. Another waits for a reply that has room for it.
-                let result = if shown == 0 { render::result(task, room) } else { render::whole_result(task) };
-                if shown > 0 && room.size_of(&text) + room.size_of(&result) > room.bytes {
+                let result =
+                    if size == 0 { render::result(task, room) } else { render::whole_result(task) } + "\n";
+                if size > 0 && size + room.size_of(&result) > room.bytes {
                     break 'filling;
                 }
-                text.extend([&result, "\n"]);
-                shown += 1;
+                size += room.size_of(&result);
+                texts.push((task.record.run_id(), result));
             }
             if delivery.pending.is_empty()
                 || !delivery.more(Some(patience.saturating_sub(began.elapsed()))).await?
@@ -237,7 +238,10 @@ impl Call<'_> {
                 break;
             }
         }
-        delivery.keep(shown).await?;
+        delivery.keep(texts.len()).await?;
+        delivery.drop_delivered(&self.client).await;
+        texts.retain(|(run, _)| delivery.results.iter().any(|task| task.record.run_id() == *run));
+        let mut text: String = texts.into_iter().map(|(_, text)| text).collect();
 
         let standing = self.client.standing().await?;
         if standing.turn != turn {
@@ -254,7 +258,7 @@ impl Call<'_> {
                 let _ = write!(text, "{what}: {}. ", name_some(runs.iter().map(|run| run.task)));
             }
         }
-        let _ = match (remaining, shown) {
+        let _ = match (remaining, delivery.results.len()) {
             (0, 0) => write!(text, "No result is waiting, and no background agent of this turn is running."),
             (0, _) => write!(text, "0 remain: all of this turn's results are delivered."),
             _ => write!(text, "{remaining} remain: call task_join again."),
