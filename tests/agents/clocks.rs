@@ -100,3 +100,27 @@ fn a_clock_can_be_turned_off() {
     let task = rig.play(&["--timeout", "off"], "sleep 200ms");
     assert_fields!(rig.show(id(&task)), {"status": "completed", "deadlineAt": null});
 }
+
+#[test]
+fn a_working_tool_that_opencode_shows_only_at_its_end_is_progress_and_an_idle_one_is_not() {
+    let rig = Rig::with_limits(json!({"staleTimeoutMs": "2s"}));
+    let start = |tool: &str| {
+        let script = format!(
+            r#"echo '{{"type":"step_start","sessionID":"s"}}'; {tool}
+            echo '{{"type":"text","part":{{"text":"Built."}}}}'; echo '{{"type":"step_finish","part":{{"reason":"stop"}}}}'"#
+        );
+        rig.start(&["--runner", "opencode", "--prompt", "Build.", "--", "sh", "-c", &script])
+    };
+    let (busy, idle) =
+        (start("timeout 3 sh -c 'while sleep 0.05; do seq 9999 > out; done'"), start("exec sleep 300"));
+    assert_fields!(rig.wait(&busy), {"status": "completed", "result.text": "Built."});
+    assert_cancelled(&rig.wait(&idle), "stale", "staleTimeoutMs");
+}
+
+#[test]
+fn a_run_that_is_over_at_its_first_report_has_its_deadline_too() {
+    let rig = Rig::new();
+    for script in ["answer at once", "repeat 30 tool Read a"] {
+        assert!(rig.play(&[], script)["deadlineAt"].is_string(), "{script}");
+    }
+}

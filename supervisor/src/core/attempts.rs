@@ -1,6 +1,7 @@
 //! What a worker says about its attempt, and what it means when it says nothing more.
 
 use subvisor_protocol::job::{AttemptId, Ending, Order, Report, Tally, WorkerId};
+use subvisor_protocol::limits::Key;
 use subvisor_protocol::messages::Reply;
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::{Code, EventKind, Kind, Reason, Status, Step, TaskId};
@@ -89,6 +90,9 @@ impl Core {
             plan.started.get_or_insert(attempt.began);
             record.pid = Some(program.pid);
             record.started_at.get_or_insert(at);
+            // For a run that this very report ends or stops, whose clocks never run.
+            record.deadline_at =
+                record.deadline_at.or(plan.limits.duration(Key::Timeout).map(|whole| at + whole));
             record.status = record.status.max(Status::Running);
             events.push((at, EventKind::Started { pid: program.pid, attempt: record.attempt }));
         }
