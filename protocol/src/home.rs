@@ -195,7 +195,11 @@ impl Home {
 
     /// Where a sandboxed task's agent CLI keeps what it needs to be continued.
     pub fn conversation(&self, task: crate::TaskId) -> PathBuf {
-        self.root.join("conversations").join(task.to_string())
+        self.conversations().join(task.to_string())
+    }
+
+    pub fn conversations(&self) -> PathBuf {
+        self.root.join("conversations")
     }
 
     /// Files that runners hand to their programs.

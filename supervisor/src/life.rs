@@ -40,11 +40,7 @@ pub async fn serve(home: &Home, mode: Mode, inherited: Option<RawFd>) -> Result<
     };
     os::set_name(c"subvisor");
     Inheritance::lift_own_limits();
-    if !os::tree::is_walkable() {
-        return Err(
-            Code::Unsupported.because("subvisor needs /proc, and a kernel built with CONFIG_PROC_CHILDREN")
-        );
-    }
+    os::tree::check_kernel().map_err(|why| Code::Unsupported.because(why))?;
     home.create()?;
     nix::sys::stat::umask(nix::sys::stat::Mode::from_bits_truncate(0o077));
     let held = match inherited {

@@ -75,3 +75,23 @@ fn no_size_cap_takes_an_undelivered_result() {
     eventually("the younger task goes", || rig.list().len() == 1);
     assert_fields!(rig.join("s")[0], {"id": owed, "result.text": "kept"});
 }
+
+#[test]
+fn conversations_count_toward_the_size_cap_and_the_oldest_goes_first() {
+    let rig = Rig::with_limits(json!({"maxStoreBytes": "5MB"}));
+    let [(old, first), kept @ ..] = [(); 3].map(|()| {
+        let id = rig.start_script(&[], "receive; answer done");
+        let conversation = rig.home.join("conversations").join(&id);
+        std::fs::create_dir_all(conversation.join("chats")).unwrap();
+        std::fs::write(conversation.join("chats/all"), vec![1; 2_000_000]).unwrap();
+        rig.running(&id);
+        rig.call(&["send", &id, "go"]).ok();
+        rig.wait(&id);
+        (id, conversation)
+    });
+    eventually("the oldest goes", || !first.exists());
+    assert_fields!(rig.show(&old), {"result.text": "done"});
+    for (id, conversation) in kept {
+        assert!(conversation.exists() && rig.call(&["output", &id]).ok().stdout.contains("done"));
+    }
+}

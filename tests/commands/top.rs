@@ -173,14 +173,21 @@ fn the_terminal_is_restored_after_an_interrupt_and_each_signal() {
 }
 
 #[test]
-fn a_shell_gets_its_terminal_at_ctrl_z_and_the_screen_comes_back_whole() {
+fn a_shell_gets_its_terminal_at_ctrl_z_or_sigtstp_and_the_screen_comes_back_whole() {
     let rig = Rig::new();
-    let top = Terminal::open(&rig, "set -m; sh -c 'echo $$ > pid; exec subvisor top'; read -r _; fg");
-    top.shows("? help").press("\x1a");
+    let script = "set -m; sh -c 'echo $$ > pid; exec subvisor top'; read -r _; fg; read -r _; fg";
+    let top = Terminal::open(&rig, script);
     let pid = rig.read_when_written("pid").parse().unwrap();
-    eventually("it is stopped", || procs::is_stopped(pid));
-    top.is_restored();
-    top.press("\n").shows("? help").shows("No live or recent tasks").press("q");
+    let is_away_and_back = || {
+        eventually("it is stopped", || procs::is_stopped(pid));
+        top.is_restored();
+        top.press("\n").shows("? help").shows("No live or recent tasks");
+    };
+    top.shows("? help").press("\x1a");
+    is_away_and_back();
+    assert!(rig.signal(pid, Signal::SIGTSTP));
+    is_away_and_back();
+    top.press("q");
     top.exits_restored(0);
 }
 

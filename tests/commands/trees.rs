@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
-use nix::sys::signal::Signal::SIGSTOP;
+use nix::libc::{SYS_kill, SYS_pidfd_open, SYS_pidfd_send_signal};
+use nix::sys::signal::Signal::{SIGKILL, SIGSTOP};
 
-use crate::harness::{Rig, eventually, pid, procs};
+use crate::harness::{Ran, Rig, eventually, pid, procs};
 use crate::support::{DEAF, time};
 
 #[test]
@@ -135,4 +136,28 @@ fn a_task_that_signals_its_process_group_harms_nobody_else() {
     assert_fields!(rig.record_of(&[], "kill -KILL -$$"), {"reason": "crashed", "signal": 9});
     assert_fields!(rig.running(&other), {"status": "running"});
     assert_eq!(rig.supervisor(), supervisor);
+}
+
+/// A call whose supervisor, if it starts one, cannot make these system calls.
+fn call_without(rig: &Rig, calls: &[nix::libc::c_long], args: &[&str]) -> Ran {
+    let mut command = rig.command(&[&["--json"], args].concat());
+    procs::forbid(calls, &mut command);
+    command.output().unwrap().into()
+}
+
+#[test]
+fn what_cannot_be_killed_is_named_and_the_run_ends() {
+    let rig = Rig::new();
+    let run = ["run", "--set", "graceMs=1ms", "--", "sh", "-c", "sleep 300 & echo $!"];
+    let task = call_without(&rig, &[SYS_kill, SYS_pidfd_send_signal], &run).json();
+    let survivor: i32 = task["result"]["text"].as_str().unwrap().trim().parse().unwrap();
+    assert!(rig.signal(survivor, SIGKILL));
+    assert_fields!(task, {"status": "completed", "leftovers": 1, "survivors": [survivor]});
+}
+
+#[test]
+fn nothing_starts_where_there_are_no_pidfds_to_stop_it_with() {
+    let rig = Rig::new();
+    let refusal = call_without(&rig, &[SYS_pidfd_open], &["run", "--", "true"]).refused("unsupported");
+    assert!(refusal.contains("Linux 5.3"), "{refusal}");
 }

@@ -142,3 +142,20 @@ fn a_shutdown_after_a_crash_leaves_no_process() {
     rig.assert_no_programs();
     gone(&of_the_first);
 }
+
+#[test]
+fn a_stopped_keeper_holds_up_neither_the_next_supervisor_nor_a_shutdown() {
+    let rig = Rig::new();
+    let gate = rig.gate("a");
+    let (id, _) = rig.start_at(&gate, &[]);
+    let keeper = rig.named(KEEPER);
+
+    rig.freeze(&keeper);
+    rig.crash();
+    gate.open();
+    assert_fields!(rig.wait(&id), {"status": "completed", "result.text": WHOLE_OUTPUT});
+    rig.freeze(&keeper);
+    let shutdown = rig.spawn(&["shutdown"]);
+    gone(&keeper);
+    Ran::of(shutdown).ok();
+}

@@ -107,3 +107,23 @@ pub fn await_wakings(pid: i32, more: u64) {
     let enough = wakings().unwrap_or(0) + more;
     super::eventually("it has looked again", || !is_alive(pid) || wakings() >= Some(enough));
 }
+
+/// Has these system calls fail with EPERM, in the program and all that it starts.
+pub fn forbid(calls: &[libc::c_long], command: &mut Command) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    let step = |code: u32, skip, k| libc::sock_filter { code: code as u16, jt: 0, jf: skip, k };
+    let refuse = step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32);
+    let mut filter = vec![step(BPF_LD | BPF_W | BPF_ABS, 0, 0)];
+    filter.extend(calls.iter().flat_map(|&call| [step(BPF_JMP | BPF_JEQ, 1, call as u32), refuse]));
+    filter.push(step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW));
+    // SAFETY: the closure allocates nothing, and the filter outlives the call that copies it.
+    unsafe {
+        command.pre_exec(move || {
+            let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
+            nix::sys::prctl::set_no_new_privs()?;
+            let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+            Ok(nix::errno::Errno::result(libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const program))
+                .map(drop)?)
+        })
+    };
+}

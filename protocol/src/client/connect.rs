@@ -6,12 +6,13 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use nix::sys::socket::{Shutdown, shutdown};
 
 use super::Client;
 use crate::greeting::Intent;
 use crate::messages::{Call, Reply, Request};
-use crate::os::{self, ProcessId, lock, socket};
+use crate::os::{ProcessId, lock, socket};
 use crate::wire::{Broken, Wire};
 use crate::{CallId, Code, Error, Home, Result, codec};
 
@@ -113,7 +114,7 @@ impl Line {
                 Err(Broken::Protocol(error)) => return Err(error),
             }
             // Its keeper leaves right behind it, unless it crashed and has a successor to stop.
-            while lock::holder(&home.keeper_lock()).is_some()
+            while rouse_keeper(home)
                 && lock::holder(&home.supervisor_lock())
                     .is_none_or(|pid| Some(pid) == supervisor.map(|s| s.pid))
             {
@@ -258,7 +259,14 @@ impl Drop for Line {
 /// Whether a supervisor runs, or is about to.
 fn is_held(home: &Home) -> Result<bool> {
     home.check()?;
-    Ok([home.supervisor_lock(), home.keeper_lock()].iter().any(|path| os::lock::holder(path).is_some()))
+    Ok(lock::holder(&home.supervisor_lock()).is_some() || rouse_keeper(home))
+}
+
+/// Whether there is a keeper. One that was stopped would hold its lock for ever, and start nothing.
+fn rouse_keeper(home: &Home) -> bool {
+    let keeper = lock::holder(&home.keeper_lock());
+    keeper.and_then(ProcessId::of).map(|keeper| keeper.signal(&[Signal::SIGCONT]));
+    keeper.is_some()
 }
 
 /// Starts a keeper and returns once its supervisor listens, or another's does.

@@ -3,7 +3,7 @@
 use nix::sys::statfs::{NFS_SUPER_MAGIC, statfs};
 use nix::unistd::{AccessFlags, access};
 use subvisor_protocol::Home;
-use subvisor_protocol::os::{ProcessId, Tag, own_pid};
+use subvisor_protocol::os::Tag;
 use subvisor_protocol::units::show_size;
 use subvisor_worker::os::{landlock, tree};
 
@@ -49,15 +49,13 @@ pub fn home(home: &Home) -> Vec<Finding> {
 }
 
 pub fn kernel() -> Vec<Finding> {
-    let has_pidfd =
-        ProcessId::of(own_pid()).is_some_and(|own| own.open().is_ok_and(|handle| handle.is_some()));
     let feature = |is_there, what: &str, level: super::Level, remedy: &str| match is_there {
         true => ok(what),
         false => level.finding(format!("missing: {what}"), remedy),
     };
     vec![
         feature(
-            has_pidfd,
+            tree::has_pidfds(),
             "pidfds, to signal no process but the one that is meant",
             Problem,
             "use Linux 5.3 or later, with no seccomp filter on pidfd_open",
@@ -84,7 +82,7 @@ pub fn kernel() -> Vec<Finding> {
             landlock::guards_sockets(),
             "Landlock's rules for Unix sockets, to keep a sandbox from other services",
             Note,
-            "use a kernel with Landlock ABI 9",
+            "use Linux 7.1 or later, which has Landlock ABI 9",
         ),
     ]
 }

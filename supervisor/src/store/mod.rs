@@ -2,6 +2,7 @@
 //! the next sync.
 
 mod columns;
+mod conversations;
 mod open;
 mod prune;
 mod read;
@@ -17,6 +18,7 @@ use serde::de::DeserializeOwned;
 use subvisor_protocol::{Code, Error, Home, Record, Result, RunId, TaskId};
 
 use columns::Json;
+use conversations::Conversations;
 pub use read::Listing;
 pub use thread::StoreHandle;
 
@@ -27,6 +29,7 @@ pub struct Store {
     next_id: TaskId,
     next_event: u64,
     log_bytes: u64,
+    conversations: Conversations,
     /// Unfinished runs of an earlier boot. This boot is recorded once they have all ended, so a
     /// crash before that cannot make their pids look current.
     from_earlier_boot: Option<BTreeSet<RunId>>,

@@ -40,6 +40,7 @@ impl Store {
             next_id: TaskId(0),
             next_event: 1,
             log_bytes: 0,
+            conversations: Default::default(),
             from_earlier_boot: None,
             recent: Default::default(),
             damage: None,

@@ -19,6 +19,7 @@ const OWED: &str = "EXISTS (SELECT 1 FROM debts WHERE debts.run BETWEEN runs.run
 impl Store {
     pub fn prune(&mut self, order: &Prune) -> Result<Pruned> {
         self.attempt(Self::remove_stray_end_files)?;
+        self.conversations.survey(&self.home);
         let keep = Json(&order.keep);
         let oldest_tasks = |condition: &str| {
             format!(
@@ -40,11 +41,13 @@ impl Store {
         for condition in [format!("NOT {OWED}"), OWED.into()] {
             if !pruned.unfinished && self.attempt(Self::size)? > order.max_bytes {
                 let sql = format!(
-                    "SELECT run, log_bytes FROM runs INDEXED BY runs_with_logs
+                    "SELECT run, log_bytes, latest FROM runs INDEXED BY runs_with_logs
                      WHERE log_bytes > 0 AND {condition} AND {NOT_KEPT} ORDER BY ended_at LIMIT {ROUND}"
                 );
                 let logs = self.attempt(|store| {
-                    store.select(&sql, [&keep], |row| Ok((run(row)?, row.get::<_, i64>(1)? as u64)))
+                    store.select(&sql, [&keep], |row| {
+                        Ok((run(row)?, row.get::<_, i64>(1)? as u64, row.get(2)?))
+                    })
                 })?;
                 pruned.unfinished = !logs.is_empty();
                 self.remove_logs(&logs, order.max_bytes)?;
@@ -64,21 +67,28 @@ impl Store {
 
     fn size(&mut self) -> rusqlite::Result<u64> {
         let sql = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size";
-        Ok(self.scalar::<i64>(sql, [])?.unwrap_or(0) as u64 + self.log_bytes)
+        Ok(self.scalar::<i64>(sql, [])?.unwrap_or(0) as u64 + self.log_bytes + self.conversations.bytes())
     }
 
-    fn remove_logs(&mut self, logs: &[(RunId, u64)], max_bytes: u64) -> Result<()> {
+    /// With the logs of a task's latest run goes its conversation.
+    fn remove_logs(&mut self, logs: &[(RunId, u64, bool)], max_bytes: u64) -> Result<()> {
         let mut excess = self.attempt(Self::size)?.saturating_sub(max_bytes);
-        let needed = |(_, bytes): &&(RunId, u64)| {
+        let needed = |&&(run, bytes, is_latest): &&(RunId, u64, bool)| {
             let is_needed = excess > 0;
-            excess = excess.saturating_sub(*bytes);
+            excess =
+                excess.saturating_sub(bytes + u64::from(is_latest) * self.conversations.bytes_of(run.task));
             is_needed
         };
         let logs: Vec<_> = logs.iter().take_while(needed).collect();
         // The files go first, which on a full disk makes the room to record that.
-        logs.iter().for_each(|(run, _)| self.remove_files(*run));
+        for &&(run, _, is_latest) in &logs {
+            self.remove_files(run);
+            if is_latest {
+                self.conversations.remove(&self.home, run.task);
+            }
+        }
         self.change(|store| {
-            for (run, bytes) in logs {
+            for (run, bytes, _) in logs {
                 store.execute("UPDATE runs SET log_bytes = 0 WHERE run = ?", [Run(*run)])?;
                 store.log_bytes = store.log_bytes.saturating_sub(*bytes);
             }
@@ -105,7 +115,7 @@ impl Store {
                     store.log_bytes = store.log_bytes.saturating_sub(bytes as u64);
                     removed.push(run);
                 }
-                let _ = subvisor_worker::os::remove_tree(&store.home.conversation(task));
+                store.conversations.remove(&store.home, task);
                 store.execute("DELETE FROM events WHERE run BETWEEN ? AND ?", span)?;
                 store.execute("DELETE FROM debts WHERE run BETWEEN ? AND ?", span)?;
             }

@@ -27,6 +27,7 @@ impl Store {
         for record in
             changes.rows.iter().map(|row| &row.entry.record).filter(|record| record.status.is_terminal())
         {
+            self.conversations.forget(record.id);
             self.recent.insert(record.run_id(), record.clone());
             if self.recent.len() > RECENT {
                 self.recent.pop_first();

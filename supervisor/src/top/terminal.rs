@@ -4,7 +4,7 @@ use std::io::{self, BufWriter, Stdout};
 use std::mem::ManuallyDrop;
 use std::task::Poll;
 
-use nix::sys::signal::{self, Signal, raise};
+use nix::sys::signal::{self, Signal};
 use ratatui::backend::CrosstermBackend;
 use ratatui::crossterm::event::{self, DisableBracketedPaste, EnableBracketedPaste, Event, KeyEvent};
 use ratatui::crossterm::terminal::{
@@ -19,8 +19,8 @@ use tokio::sync::mpsc;
 
 use crate::cli::print::Stream;
 
-const CAUGHT: [Signal; 5] =
-    [signal::SIGTERM, signal::SIGHUP, signal::SIGINT, signal::SIGQUIT, signal::SIGCONT];
+const CAUGHT: [Signal; 6] =
+    [signal::SIGTERM, signal::SIGHUP, signal::SIGINT, signal::SIGQUIT, signal::SIGCONT, signal::SIGTSTP];
 /// As Rust exits after a panic that unwinds.
 const PANICKED: i32 = 101;
 
@@ -76,7 +76,7 @@ impl Screen {
     /// Returns when the shell brings it back, or at once where there is no shell to do so.
     pub fn suspend(&mut self) -> Result<()> {
         give_back();
-        let _ = raise(signal::SIGTSTP);
+        subvisor_worker::os::suspend();
         self.retake()
     }
 
@@ -95,6 +95,7 @@ impl Screen {
             biased;
             signal = signalled => match signal {
                 signal::SIGCONT => self.retake().map(|()| Input::Redraw),
+                signal::SIGTSTP => self.suspend().map(|()| Input::Redraw),
                 _ => Ok(Input::Signal(signal as i32)),
             },
             Some(event) = self.events.recv() => Ok(match event.map_err(unusable)? {

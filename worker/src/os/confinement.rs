@@ -44,7 +44,8 @@ impl Confinement {
         if exceeds("NoNewPrivs") {
             found.push("cannot gain privileges, so sudo fails, and it may be in a sandbox".into());
         }
-        if exceeds("Seccomp_filters") {
+        // Linux counts the filters only since 5.9.
+        if exceeds("Seccomp") || exceeds("Seccomp_filters") {
             found.push("has a seccomp filter, so some system calls fail".into());
         }
         for (name, title) in NAMESPACES {

@@ -9,7 +9,7 @@ use std::process::Command;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::libc;
-use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, raise, sigaction};
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, ForkResult};
 use subvisor_protocol::os::{Inheritance, Stat, own_pid};
@@ -62,6 +62,18 @@ pub fn restore_default(signal: i32) {
     let (default, mask_bytes) = ([0u64; 4], 8usize);
     // SAFETY: the kernel reads at most four words, in which zeros mean `SIG_DFL`, and writes nothing.
     unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), 0usize, mask_bytes) };
+}
+
+/// Stops as SIGTSTP does by default, in a process that catches it.
+pub fn suspend() {
+    let default = SigAction::new(SigHandler::SigDfl, SaFlags::empty(), SigSet::empty());
+    // SAFETY: the only handler that is set is the one that was there before.
+    unsafe {
+        if let Ok(caught) = sigaction(Signal::SIGTSTP, &default) {
+            let _ = raise(Signal::SIGTSTP);
+            let _ = sigaction(Signal::SIGTSTP, &caught);
+        }
+    }
 }
 
 pub fn leave_session() {

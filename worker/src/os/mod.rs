@@ -16,9 +16,9 @@ pub use children::{Change, Children, reap};
 pub use confinement::Confinement;
 pub use daemon::{
     Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, restore_default, set_name,
-    silence,
+    silence, suspend,
 };
-pub use files::remove_tree;
+pub use files::{remove_tree, tree_bytes};
 pub use spawn::find_program;
 pub(crate) use spawn::{SpawnError, Stage, spawn};
 pub(crate) use terminations::Terminations;

@@ -39,6 +39,20 @@ pub fn is_walkable() -> bool {
     fs::exists(format!("/proc/{0}/task/{0}/children", own_pid())).unwrap_or(false)
 }
 
+/// Whether pidfds work, without which no SIGTERM is sent and no owner's death is seen.
+pub fn has_pidfds() -> bool {
+    ProcessId::of(own_pid()).is_some_and(|own| own.open().is_ok_and(|handle| handle.is_some()))
+}
+
+/// Refuses a kernel on which a task could not be stopped.
+pub fn check_kernel() -> Result<(), &'static str> {
+    match (is_walkable(), has_pidfds()) {
+        (false, _) => Err("subvisor needs /proc, and a kernel built with CONFIG_PROC_CHILDREN"),
+        (_, false) => Err("subvisor needs Linux 5.3 or later, with no seccomp filter on pidfd_open"),
+        _ => Ok(()),
+    }
+}
+
 /// The living descendants of `root`, parents first. A tree can fork while it is walked, so this is
 /// never proof that there are no others.
 pub fn descendants(root: ProcessId) -> Vec<Member> {

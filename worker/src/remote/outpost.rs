@@ -56,6 +56,7 @@ pub fn serve() -> io::Result<()> {
     if io::stdin().is_terminal() {
         return Err(io::Error::other("this verb is for a launcher, which must not give it a terminal"));
     }
+    os::tree::check_kernel().map_err(io::Error::other)?;
     // Where it starts does not matter, and that folder may be gone.
     std::env::set_current_dir("/")?;
     let mut world = World::current().map_err(io::Error::other)?;
