@@ -203,3 +203,15 @@ fn a_store_of_schema_version_1_opens_whole() {
     assert_eq!(rig.show(&id), before);
     rig.call(&["run", "--agent", "scripted", "say more"]).ok();
 }
+
+#[test]
+fn a_long_write_ahead_log_is_copied_into_the_database_with_no_further_commit() {
+    let rig = Rig::new();
+    let size = |name| std::fs::metadata(rig.home.join(name)).map_or(0, |file| file.len());
+    rig.write("batch", "{\"command\": [\"true\"]}\n".repeat(20));
+    while size("tasks.db-wal") < 2100 * 4096 && size("tasks.db") < 100_000 {
+        rig.call(&["batch", "--jobs", "1", "batch"]).ok();
+    }
+    eventually("the database has the tasks", || size("tasks.db") >= 100_000);
+    assert!(size("tasks.db-wal") < 4000 * 4096);
+}

@@ -156,7 +156,9 @@ impl Core {
 
     pub(super) fn committed(&mut self, outcome: Result<()>) {
         let Some(mut done) = self.journal.under_way.take() else { return };
-        let then = std::mem::take(&mut done.then);
+        let mut then = std::mem::take(&mut done.then);
+        // Nobody waits for a release.
+        then.sort_by_key(|then| matches!(then, Then::Release(_)));
         self.journal.failing = outcome.is_err();
         let tasks = done.tasks.clone();
         if outcome.is_err() {

@@ -53,7 +53,7 @@ pub struct Driver {
 
 impl Driver {
     pub fn start(home: &Home, leaves_when_idle: bool) -> Result<(Self, Handle)> {
-        let no_thread = |error| Code::Unavailable.because(format!("cannot start a thread: {error}"));
+        let failed = |error| Code::Unavailable.because(format!("cannot start the supervisor: {error}"));
         let (store, stored, left_out) = Store::open(home)?;
         tracing::info!(unfinished = stored.unfinished.len(), rebooted = stored.rebooted, "store opened");
         let mut config = ConfigFile::new(home.config());
@@ -68,7 +68,7 @@ impl Driver {
         let (revision, changes) = watch::channel(0);
         let handle = Handle {
             home: home.clone().into(),
-            store: StoreHandle::spawn(store).map_err(no_thread)?,
+            store: StoreHandle::spawn(store).map_err(failed)?,
             events,
             changes,
             post,
@@ -81,7 +81,7 @@ impl Driver {
             answers: HashMap::new(),
             links: HashMap::new(),
             nursery: Nursery::new(home).into(),
-            undertaker: Undertaker::spawn(handle.clone()).map_err(no_thread)?,
+            undertaker: Undertaker::spawn(handle.clone()).map_err(failed)?,
             workspaces: Workspaces::new(handle.clone()),
             latest_event: latest_event.into(),
             revision,

@@ -7,6 +7,7 @@ mod open;
 mod prune;
 mod read;
 mod strays;
+mod syncing;
 mod thread;
 mod write;
 

@@ -60,9 +60,11 @@ impl Store {
         self.db.set_prepared_statement_cache_capacity(64);
         // Somebody looking in with the sqlite3 shell locks it only for a moment.
         self.db.busy_timeout(Duration::from_secs(1))?;
+        // Its own checkpoint is for a load that leaves the one in the background no pause to finish in.
         self.db.execute_batch(
             "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA cache_size = -4096;
-             PRAGMA journal_size_limit = 8388608; PRAGMA temp_store = MEMORY;",
+             PRAGMA wal_autocheckpoint = 6000; PRAGMA journal_size_limit = 33554432;
+             PRAGMA temp_store = MEMORY;",
         )
     }
 

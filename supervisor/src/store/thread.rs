@@ -1,19 +1,14 @@
-//! The store's own thread, so that a slow disk holds up no signal, and the one that syncs behind it.
+//! The store's own thread, so that a slow disk holds up no signal.
 
-use std::fs::File;
 use std::io;
-use std::path::Path;
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
 
 use subvisor_protocol::Result;
 use tokio::sync::oneshot;
 
 use super::Store;
-
-/// A commit is on the disk this long after it was made, plus the time that the sync takes.
-const SYNC_DELAY: Duration = Duration::from_millis(250);
+use super::syncing::Syncer;
 
 enum Job {
     Run(Box<dyn FnOnce(&mut Store) + Send>),
@@ -27,23 +22,20 @@ pub struct StoreHandle(mpsc::Sender<Job>);
 impl StoreHandle {
     pub fn spawn(mut store: Store) -> io::Result<Self> {
         let (jobs, queue) = mpsc::channel();
-        let (written, unsynced) = mpsc::sync_channel(1);
-        // A supervisor that was killed may have left its last commits unsynced.
-        let _ = written.try_send(());
-        let journal = store.home.database().with_extension("db-wal");
-        thread::Builder::new().name("sync".into()).spawn(move || sync(&journal, &unsynced))?;
+        let syncer = Syncer::spawn(store.home.database())?;
         thread::Builder::new().name("store".into()).spawn(move || {
             for job in queue {
                 let before = store.db.total_changes();
                 match job {
                     Job::Run(job) => job(&mut store),
                     Job::Close(done) => {
+                        syncer.close();
                         drop(store);
                         return drop(done);
                     }
                 }
                 if store.db.total_changes() != before {
-                    let _ = written.try_send(());
+                    syncer.note_write();
                 }
             }
         })?;
@@ -72,19 +64,5 @@ impl StoreHandle {
         let (done, closed) = oneshot::channel();
         let _ = self.0.send(Job::Close(done));
         let _ = closed.await;
-    }
-}
-
-/// Syncs the write-ahead log itself. A checkpoint would too, but it would hold up commits.
-fn sync(journal: &Path, unsynced: &mpsc::Receiver<()>) {
-    while unsynced.recv().is_ok() {
-        thread::sleep(SYNC_DELAY);
-        let _ = unsynced.try_recv();
-        match File::open(journal).and_then(|file| file.sync_data()) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                tracing::warn!(%error, "cannot sync the store")
-            }
-            _ => {}
-        }
     }
 }
