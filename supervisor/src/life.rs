@@ -74,6 +74,8 @@ pub async fn serve(home: &Home, mode: Mode, inherited: Option<RawFd>) -> Result<
     match departure {
         Departure::Exit => {
             tracing::info!("leaving");
+            // This tells a worker whose job was never stored that nobody will come for it.
+            let _ = fs::remove_file(home.socket());
             // The lock goes with the process, so that nobody who finds it free meets this one's socket.
             std::mem::forget(held);
             Ok(())

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::{Ran, Rig, eventually};
-use crate::support::{ONE_AT_A_TIME, WHOLE_OUTPUT, id_of};
+use crate::support::{ONE_AT_A_TIME, WHOLE_OUTPUT, WORKER, id_of};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Shape {
@@ -151,6 +151,21 @@ fn a_job_too_large_for_one_write_starts_once_wherever_the_supervisor_crashes() {
         assert_fields!(rig.wait(&id), {"status": "completed", "result.text": format!("{}\n", 8 << 20)});
         rig.assert_tidy();
     }
+}
+
+#[test]
+fn a_worker_whose_job_was_never_stored_leaves_after_a_shutdown_that_it_missed() {
+    let rig = Rig::with_config(r#"{"background_task": {"sessionGoneTimeoutMs": "1h"}}"#);
+    rig.call(&["run", "--", "true"]).ok();
+    eventually("there is a spare too", || rig.named(WORKER).len() == 2);
+    let workers = rig.named(WORKER);
+    rig.freeze(&workers);
+
+    let id = crashing_at(&rig, "before-storing-worker", || rig.start(&["--", "true"]));
+    assert_fields!(rig.wait(&id), {"status": "completed"});
+    rig.call(&["shutdown"]).ok();
+    rig.thaw(&workers);
+    eventually("they have left", || rig.processes().is_empty());
 }
 
 fn loses_the_session(point: &str, starts: std::ops::RangeInclusive<usize>) {

@@ -9,7 +9,7 @@ use subvisor_protocol::Home;
 use subvisor_protocol::codec::{self, Decoder};
 use subvisor_protocol::greeting::{Greeting, Intent};
 use subvisor_protocol::job::{Notice, Order};
-use subvisor_protocol::os::socket;
+use subvisor_protocol::os::{lock, socket};
 
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_millis(250);
@@ -19,6 +19,7 @@ pub struct Link {
     connection: Option<Connection>,
     /// Set from the moment a supervisor went away until one of this version has greeted.
     outage: Option<Outage>,
+    is_deserted: bool,
 }
 
 struct Connection {
@@ -43,7 +44,7 @@ impl Connection {
 
 impl Link {
     pub fn new(stream: UnixStream) -> Self {
-        Self { connection: Connection::new(stream, Vec::new()), outage: None }
+        Self { connection: Connection::new(stream, Vec::new()), ..Self::default() }
     }
 
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -64,6 +65,11 @@ impl Link {
         self.outage.as_ref().filter(|_| !self.is_up()).map(|outage| outage.since.elapsed())
     }
 
+    /// The last supervisor left by its own will, and so with no task unfinished.
+    pub fn is_deserted(&self) -> bool {
+        self.is_deserted
+    }
+
     pub fn retry_at(&self) -> Option<Instant> {
         self.outage.as_ref().filter(|_| !self.is_up()).map(|outage| outage.retry_at)
     }
@@ -77,7 +83,11 @@ impl Link {
         if let Some(outage) = self.outage.as_mut().filter(|_| late > SLOWEST_RETRY) {
             outage.since += late;
         }
-        self.connection = socket::connect(&home.socket())
+        let stream = socket::connect(&home.socket());
+        // A crash leaves the socket, and one that is replacing it holds the lock.
+        self.is_deserted = stream.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)
+            && lock::holder(&home.supervisor_lock()).is_none();
+        self.connection = stream
             .ok()
             .filter(|stream| socket::same_user_peer(stream).is_ok())
             .and_then(|stream| Connection::new(stream, Intent::Worker.greeting().into()));

@@ -170,7 +170,10 @@ impl Worker<'_> {
         let abandoned = |patience: Option<Duration>| patience.filter(|&patience| down_for >= Some(patience));
         match phase {
             Phase::Idle if !self.link.is_up() => Phase::Leaving(Vec::new()),
-            Phase::Holding(job, _) if abandoned(job.limits.duration(Key::SessionGoneTimeout)).is_some() => {
+            Phase::Holding(job, _)
+                if self.link.is_deserted()
+                    || abandoned(job.limits.duration(Key::SessionGoneTimeout)).is_some() =>
+            {
                 self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
             }
             Phase::Running(mut run) => {
