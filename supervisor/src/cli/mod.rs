@@ -37,7 +37,7 @@ use std::path::PathBuf;
 use std::pin::Pin;
 
 use clap::error::{ContextValue, ErrorKind};
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde_json::json;
 use subvisor_protocol::job::OWN_BINARY;
 use subvisor_protocol::text::{clip, harmless};
@@ -49,6 +49,7 @@ const GAVE_UP: i32 = 75;
 const CANCELLED: i32 = 124;
 /// As a shell reports a death by that signal.
 const BY_SIGNAL: i32 = 128;
+const HELP_WIDTH: usize = 100;
 const SESSION_VARIABLE: &str = "SUBVISOR_SESSION";
 
 /// Runs subagents and commands so that none crashes unnoticed, outlives its stop or floods its parent.
@@ -56,7 +57,7 @@ const SESSION_VARIABLE: &str = "SUBVISOR_SESSION";
 #[command(
     name = "subvisor",
     version,
-    max_term_width = 100,
+    max_term_width = HELP_WIDTH,
     after_help = "Example:
   id=$(subvisor run --background -- cargo build)
   subvisor list
@@ -186,7 +187,7 @@ impl From<io::Error> for Failure {
 type Outcome = Result<i32, Failure>;
 
 pub fn main(args: Vec<OsString>) -> i32 {
-    let (json, outcome) = match Cli::try_parse_from(&args) {
+    let (json, outcome) = match parse(&args) {
         Ok(cli) => (cli.json, crate::block_on(dispatch(cli)).unwrap_or_else(|error| Err(error.into()))),
         Err(help)
             if !help.use_stderr() || help.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
@@ -217,6 +218,19 @@ pub fn main(args: Vec<OsString>) -> i32 {
     // Hosts take a hook's failure for an order to block.
     let verb = Cli::command().ignore_errors(true).try_get_matches_from(&args).ok();
     if verb.is_some_and(|verb| verb.subcommand_name() == Some("hook")) { 0 } else { code }
+}
+
+fn parse(args: &[OsString]) -> Result<Cli, clap::Error> {
+    let whole = Cli::command();
+    // clap copies the global arguments into each verb that it has, which is most of what parsing costs.
+    let command = match args.get(1).and_then(|name| whole.find_subcommand(name)) {
+        Some(verb) => clap::Command::new("subvisor")
+            .max_term_width(HELP_WIDTH)
+            .args(whole.get_arguments())
+            .subcommand(verb),
+        None => whole,
+    };
+    Cli::from_arg_matches_mut(&mut command.try_get_matches_from(args)?)
 }
 
 fn one_line(error: &clap::Error) -> String {

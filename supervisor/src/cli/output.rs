@@ -1,5 +1,6 @@
 //! `output`.
 
+use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
@@ -36,8 +37,8 @@ pub struct Args {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Json {
-    content: String,
+struct Json<'a> {
+    content: Cow<'a, str>,
     next_offset: u64,
     total_bytes: u64,
     dropped_bytes: u64,
@@ -47,7 +48,7 @@ struct Json {
 fn print_json(content: &[u8], page: &Page) -> io::Result<()> {
     let Page { total_bytes, dropped_bytes, status, .. } = *page;
     print::json(&Json {
-        content: String::from_utf8_lossy(content).into(),
+        content: String::from_utf8_lossy(content),
         next_offset: page.next_offset(),
         total_bytes,
         dropped_bytes,

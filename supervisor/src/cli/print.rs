@@ -1,7 +1,7 @@
 //! Writing to the caller's streams: never a panic, and colour only on a terminal.
 
 use std::fmt::Display;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::sync::LazyLock;
 
@@ -45,9 +45,9 @@ pub fn line(line: impl Display) -> io::Result<()> {
 }
 
 pub fn json(value: &impl Serialize) -> io::Result<()> {
-    let mut text = serde_json::to_vec(value)?;
-    text.push(b'\n');
-    bytes(text)
+    let mut out = BufWriter::with_capacity(64 << 10, Stream(io::stdout()));
+    serde_json::to_writer(&mut out, value)?;
+    out.write_all(b"\n").and_then(|()| out.flush())
 }
 
 /// A line of subvisor's own, on stderr.

@@ -20,6 +20,8 @@ use subvisor_protocol::os::Inheritance;
 /// What `execvp` searches where no `PATH` is set.
 const DEFAULT_PATH: &[u8] = b"/usr/local/bin:/usr/bin:/bin";
 const STACK_BYTES: usize = 64 << 10;
+/// The child's, until its exec. On the heap it would make that grow and shrink for each task.
+static mut STACK: [u8; STACK_BYTES] = [0; STACK_BYTES];
 /// From here to `SIGRTMIN`, signals are libc's own, and its `posix_spawn` leaves them ignored.
 const FIRST_REAL_TIME: i32 = 32;
 
@@ -96,18 +98,12 @@ pub fn spawn(
         127
     });
     let flags = CloneFlags::CLONE_VM | CloneFlags::CLONE_VFORK;
-    // Untouched memory costs nothing, so the stack is not zeroed.
-    let mut stack = Vec::<u8>::with_capacity(STACK_BYTES);
     let _raised = super::oom::raise();
     // SAFETY: the worker has one thread and no signal handlers, and stands still until the child has
-    // called exec or ended. The child uses a fraction of the stack, and writes before it reads.
+    // called exec or ended. So the child alone uses the stack, and only a fraction of it.
     let pid = unsafe {
-        clone(
-            child,
-            std::slice::from_raw_parts_mut(stack.as_mut_ptr(), STACK_BYTES),
-            flags,
-            Some(libc::SIGCHLD),
-        )
+        let stack = std::slice::from_raw_parts_mut((&raw mut STACK).cast(), STACK_BYTES);
+        clone(child, stack, flags, Some(libc::SIGCHLD))
     }
     .map_err(at(Stage::Setup))?;
     match failure {
