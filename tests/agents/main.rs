@@ -11,6 +11,7 @@ mod delivery;
 mod guards;
 mod handovers;
 mod launchers;
+mod manual;
 mod nesting;
 mod operating;
 mod queue;
