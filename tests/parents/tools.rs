@@ -180,3 +180,26 @@ fn half_an_emoji_costs_neither_the_reply_nor_the_join() {
     let event = r#"{"hook_event_name": "AfterAgent", "prompt": "cut \ud83d"}"#;
     assert_fields!(rig.call_with_stdin(&["hook", "--session", "s"], event).json(), {"decision": "block"});
 }
+
+#[test]
+fn a_line_that_is_no_request_gets_an_error_with_its_id_and_the_server_goes_on() {
+    let rig = Rig::new();
+    let mut server = Server::start(&rig, "test", &[]);
+    let too_long =
+        format!(r#"{{"id": 94, "method": "ping", "params": {{"a": "{}"}}}}"#, "x".repeat(64 << 20));
+    for (line, code, id) in [
+        ("hello", -32700, json!(null)),
+        (r#"{"jsonrpc": "2.0", "method": "ping", "params": {"a": 1e999}, "id": 91}"#, -32700, json!(91)),
+        (r#"{"jsonrpc": "2.0", "id": "cut", "method": "pi"#, -32700, json!("cut")),
+        (r#"{"jsonrpc": "2.0", "id": 93}"#, -32600, json!(93)),
+        (&too_long, -32600, json!(94)),
+        ("[]", -32600, json!(null)),
+    ] {
+        // Neither a blank line nor a notification is ever answered.
+        let unanswered = r#"{"jsonrpc": "2.0", "method": "notifications/progress", "params": {"a": 1e999}}"#;
+        writeln!(server.child.stdin.as_mut().unwrap(), "\n{unanswered}\n{line}").unwrap();
+        let reply = server.message(|_| true);
+        assert_eq!((&reply["error"]["code"], &reply["id"]), (&json!(code), &id), "{reply}");
+    }
+    assert_eq!(server.call("task_list", json!({})), "No tasks.");
+}

@@ -77,9 +77,12 @@ pub async fn serve(
     let _ = tokio::time::timeout(START_PATIENCE, server.attach(&Map::new())).await;
 
     let (input, output) = rmcp::transport::io::stdio_pipes();
-    let transport =
-        AsyncRwTransport::new(input::mended(input), output).with_max_line_length(input::MAX_LINE_BYTES);
-    let transport = Acknowledging { transport, receipts: server.receipts.clone() };
+    let transport = Acknowledging {
+        transport: AsyncRwTransport::new(tokio::io::empty(), output),
+        inputs: input::read(input),
+        receipts: server.receipts.clone(),
+        refusing: None,
+    };
     let serving = async {
         match server.serve(transport).await {
             Ok(running) => {

@@ -8,6 +8,10 @@ use rmcp::model::{JsonRpcMessage, RequestId};
 use rmcp::service::{RequestContext, RxJsonRpcMessage, TxJsonRpcMessage};
 use rmcp::transport::Transport;
 use subvisor_protocol::{Delivery, Watch};
+use tokio::sync::mpsc;
+use tokio::task::JoinHandle;
+
+use super::input::Input;
 
 /// Dropping it offers its results again.
 pub enum Receipt {
@@ -35,8 +39,12 @@ impl Receipts {
 }
 
 pub struct Acknowledging<T> {
+    /// Only written to.
     pub transport: T,
+    pub inputs: mpsc::Receiver<Input>,
     pub receipts: Receipts,
+    /// Kept here, as `receive` may be dropped at any moment.
+    pub refusing: Option<JoinHandle<()>>,
 }
 
 impl<T: Transport<RoleServer>> Transport<RoleServer> for Acknowledging<T> {
@@ -61,8 +69,18 @@ impl<T: Transport<RoleServer>> Transport<RoleServer> for Acknowledging<T> {
         }
     }
 
-    fn receive(&mut self) -> impl Future<Output = Option<RxJsonRpcMessage<RoleServer>>> + Send {
-        self.transport.receive()
+    async fn receive(&mut self) -> Option<RxJsonRpcMessage<RoleServer>> {
+        loop {
+            if let Some(refusing) = &mut self.refusing {
+                let _ = refusing.await;
+                self.refusing = None;
+            }
+            let written = match self.inputs.recv().await? {
+                Input::Message(message) => return Some(message),
+                Input::Refusal(reply) => self.transport.send(reply),
+            };
+            self.refusing = Some(tokio::spawn(async { drop(written.await) }));
+        }
     }
 
     fn close(&mut self) -> impl Future<Output = Result<(), T::Error>> + Send {
