@@ -128,6 +128,16 @@ fn a_line_over_16_mib_is_dropped_and_counted() {
 }
 
 #[test]
+fn an_agent_whose_answer_was_too_long_ends_with_that_cause() {
+    let rig = Rig::new();
+    for before in ["", r#"echo '{"type":"heartbeat"}';"#] {
+        let task = rig.run_as("events", &[], &format!("{before} head -c 17000000 /dev/zero"));
+        assert_fields!(task, {"reason": "crashed"});
+        assert!(task["message"].as_str().unwrap().contains("a line may have 16MiB"), "{task}");
+    }
+}
+
+#[test]
 fn a_text_agent_answers_on_stdout_and_fails_by_its_exit_code() {
     let rig = Rig::new();
     let task = rig.run_as("text", &["--prompt", "quiet"], "tr a-z A-Z; echo aside >&2");

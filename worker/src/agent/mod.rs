@@ -70,6 +70,8 @@ pub struct Agent {
     adapter: Option<Box<dyn Adapter>>,
     lines: Lines,
     line_number: u64,
+    /// What was said of the latest line that was too long, which may have been the answer.
+    dropped_line: Option<String>,
     limits: Limits,
     price: Option<Price>,
     /// Of earlier attempts, and of this one as the agent gave it.
@@ -100,6 +102,7 @@ impl Agent {
             adapter,
             lines: Lines::default(),
             line_number: 0,
+            dropped_line: None,
             limits: limits.clone(),
             price,
             usage_before,
@@ -158,7 +161,7 @@ impl Agent {
         if has_exited && self.speaks_in_lines() && !self.was_understood && self.conclusion.is_none() {
             let stderr = output.err.excerpt.result(None).text;
             let stderr = &stderr[stderr.ceil_char_boundary(stderr.len().saturating_sub(MAX_DETAIL_BYTES))..];
-            let Verdict { reason, mut message } = outcome::of_speechless_agent(end);
+            let Verdict { reason, mut message } = self.speechless(end);
             message += " Nothing that it printed could be read";
             if let Some(version) = version {
                 message +=
@@ -172,17 +175,22 @@ impl Agent {
         match &self.conclusion {
             Some(Conclusion::Answered) => None,
             Some(Conclusion::Failed(verdict)) => Some(verdict.clone()),
-            None if self.speaks_in_lines() => Some(outcome::of_speechless_agent(end)),
+            None if self.speaks_in_lines() => Some(self.speechless(end)),
             None => outcome::of_plain_agent(end, !output.out.excerpt.is_empty()),
         }
     }
 
     /// Its program has died, so it is too late for an answer.
     pub fn cut_off(&mut self, end: Change) {
-        if self.speaks_in_lines() {
-            self.conclusion
-                .get_or_insert_with(|| Conclusion::Failed(outcome::of_speechless_agent(Some(end))));
+        if self.speaks_in_lines() && self.conclusion.is_none() {
+            self.conclusion = Some(Conclusion::Failed(self.speechless(Some(end))));
         }
+    }
+
+    fn speechless(&self, end: Option<Change>) -> Verdict {
+        let mut verdict = outcome::of_speechless_agent(end);
+        verdict.message.extend(self.dropped_line.iter().flat_map(|dropped| [" ", dropped]));
+        verdict
     }
 
     pub fn cancel(&mut self, grace: Duration, around: &mut Surroundings) -> Cancel {
@@ -272,9 +280,10 @@ impl Agent {
             Line::TooLong(bytes) => {
                 around.output.skipped_bytes += bytes;
                 let (size, max) = (show_size(bytes), show_size(MAX_LINE_BYTES as u64));
-                return around.reporter.warn(format!(
-                    "Line {number} of stdout was dropped: it has {size}, and a line may have {max}."
-                ));
+                let dropped =
+                    format!("Line {number} of stdout was dropped: it has {size}, and a line may have {max}.");
+                self.dropped_line = Some(dropped.clone());
+                return around.reporter.warn(dropped);
             }
         };
         let text = String::from_utf8_lossy(bytes);
