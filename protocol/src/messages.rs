@@ -1,5 +1,7 @@
 //! What a client and the supervisor say to each other: one [`Call`], then one [`Reply`].
 
+use std::collections::HashSet;
+use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -57,6 +59,8 @@ pub enum Request {
     },
     /// Go on as the program at this path, keeping all tasks.
     Restart(Bytes),
+    /// Refused if a batch of this size could never fit.
+    CheckRoom(BatchSize),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -157,6 +161,31 @@ pub struct Batch {
     pub max_cost: Option<Usd>,
     /// The line of each task in its file, for messages.
     pub lines: Vec<u64>,
+}
+
+/// What decides whether the queue can hold a batch.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct BatchSize {
+    pub jobs: Option<u64>,
+    pub tasks: u64,
+    pub keyless: u64,
+    pub distinct_keys: u64,
+}
+
+impl BatchSize {
+    /// Takes each task's key, if it has one.
+    pub fn of(jobs: Option<u64>, keys: impl Iterator<Item = Option<impl Hash>>) -> Self {
+        let (mut size, mut seen) = (Self { jobs, ..Self::default() }, HashSet::new());
+        for key in keys {
+            size.tasks += 1;
+            match key {
+                // Hashes take little room, and a collision only leaves the refusal to the queue itself.
+                Some(key) => size.distinct_keys += u64::from(seen.insert(seen.hasher().hash_one(key))),
+                None => size.keyless += 1,
+            }
+        }
+        size
+    }
 }
 
 /// A run of a task; its latest where none is named.

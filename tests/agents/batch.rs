@@ -199,3 +199,25 @@ fn planning_takes_no_longer_than_in_proportion_to_the_arguments() {
     write_jobs(&rig, [json!({"runner": "text", "command": command, "env": env})]);
     assert_fields!(rig.shell("timeout -k 1 20 subvisor batch --json jobs").json(), {"reason": "spawn_failed"});
 }
+
+#[test]
+fn a_batch_far_beyond_the_queue_is_refused_before_its_tasks_are_built() {
+    let rig = Rig::new();
+    rig.write("jobs", "{\"prompt\":\"\"}\n".repeat(300_000));
+    let supervisor = rig.json(&["restart"])["pid"].as_i64().unwrap() as i32;
+    // Building them would take over 100 MB on either side.
+    let message = rig.shell("ulimit -d 50000; subvisor batch --json jobs").refused("queue_full");
+    assert!(message.contains("300000 tasks"), "{message}");
+    let peak = crate::harness::procs::status(supervisor, "VmHWM").unwrap();
+    assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 50_000, "{peak}");
+}
+
+#[test]
+fn a_rerun_says_how_many_lines_did_not_run_again() {
+    let rig = Rig::new();
+    write_jobs(&rig, ["true", "false"].map(|program| json!({"command": [program], "key": program})));
+    for ending in ["1 failed\n", "1 failed; 1 had a known key, and did not run again\n"] {
+        let ran = rig.call(&["batch", "jobs"]);
+        assert!(ran.stderr.ends_with(ending), "{ran:?}");
+    }
+}

@@ -109,6 +109,11 @@ impl Client {
         self.submit(specs, true, Some(batch), Vec::new()).await
     }
 
+    /// Refuses a batch that could never fit, before its tasks are built and sent.
+    pub async fn check_room(&self, size: BatchSize) -> Result<()> {
+        self.call(Request::CheckRoom(size)).await.map(drop)
+    }
+
     async fn submit(
         &self,
         tasks: Vec<TaskSpec>,

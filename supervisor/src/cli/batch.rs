@@ -49,7 +49,7 @@ struct Numbered<T> {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        let (lines, specs) = batch_file::read(&self.file)?;
+        let (lines, specs) = batch_file::read(&self.file, self.jobs, &context.client).await?;
         let batch = Batch {
             jobs: self.jobs,
             max_cost: self.max_cost.and_then(|(_, amount)| amount).map(Usd),
@@ -65,6 +65,7 @@ impl Args {
             .zip(&lines)
             .for_each(|(each, line)| report.lines_of.entry(each.run).or_default().push(*line));
 
+        let reused = watch.accepted().iter().filter(|each| !each.fresh).count();
         let (owned, unwritable) = (attend::owned(&watch), Notify::new());
         let follow = async {
             while !watch.remaining().is_empty() {
@@ -83,7 +84,8 @@ impl Args {
         attendant.leave();
         report.bar.finish_and_clear();
         if !context.json {
-            print::note(report.totals());
+            let reused = (reused > 0).then(|| format!("; {reused} had a known key, and did not run again"));
+            print::note(report.totals() + &reused.unwrap_or_default());
         }
         Ok(report.first_failure.map_or(0, |(_, code)| code))
     }

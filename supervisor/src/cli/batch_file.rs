@@ -7,9 +7,10 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 use subvisor_protocol::codec::MAX_FRAME_BYTES;
 use subvisor_protocol::limits::{Key, parse_setting};
+use subvisor_protocol::messages::BatchSize;
 use subvisor_protocol::text::{clip, decode, harmless, lines, quote};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Bytes, Code, Error, Permissions, Result, Runner, Scope, TaskSpec, Work};
+use subvisor_protocol::{Bytes, Client, Code, Error, Permissions, Result, Runner, Scope, TaskSpec, Work};
 
 use super::options::{self, Options, setting};
 
@@ -42,21 +43,32 @@ struct Line<'a> {
     max_cost: Option<Typed<'a>>,
 }
 
+/// Up to this many tasks cost too little to be worth asking whether they could fit.
+const FEW: usize = 2000;
+
 /// The number of each line that holds a task, and the tasks.
-pub fn read(path: &Path) -> Result<(Vec<u64>, Vec<TaskSpec>)> {
+pub async fn read(path: &Path, jobs: Option<u64>, client: &Client) -> Result<(Vec<u64>, Vec<TaskSpec>)> {
     let refusal = |code: Code, why: &str| code.because(format!("{}; nothing was started", harmless(why)));
     let file = options::read(path)?;
-    let mut inputs = Inputs { bytes: 0, is_stdin_taken: options::is_stdin(path) };
-    let mut tasks = (Vec::new(), Vec::new());
-    for (number, line) in (1..).zip(lines(decode(&file).map_err(|why| refusal(Code::InvalidInput, &why))?)) {
-        // Files that were joined have a mark each.
-        let line = line.trim_start_matches('\u{feff}').trim();
-        if !(line.is_empty() || line.starts_with('#') || line.starts_with("//")) {
-            let numbered = |error: Error| refusal(error.code, &format!("line {number}: {error}"));
-            tasks.extend([(number, spec(line, &mut inputs).map_err(numbered)?)]);
-        }
+    let text = decode(&file).map_err(|why| refusal(Code::InvalidInput, &why))?;
+    // A task takes twenty times the room of a short line, so they are counted before they are built.
+    if task_lines(text).nth(FEW).is_some() {
+        let keys = task_lines(text).map_while(|(_, line)| parse(line).ok()).map(|line| line.key);
+        let keys = keys.map(|key| scalar("key", key?).ok());
+        client.check_room(BatchSize::of(jobs, keys)).await?;
     }
-    Ok(tasks)
+    let mut inputs = Inputs { bytes: 0, is_stdin_taken: options::is_stdin(path) };
+    let task = |(number, line)| match spec(line, &mut inputs) {
+        Ok(spec) => Ok((number, spec)),
+        Err(error) => Err(refusal(error.code, &format!("line {number}: {error}"))),
+    };
+    task_lines(text).map(task).collect()
+}
+
+fn task_lines(text: &str) -> impl Iterator<Item = (u64, &str)> {
+    // Files that were joined have a mark each.
+    let numbered = (1..).zip(lines(text).map(|line| line.trim_start_matches('\u{feff}').trim()));
+    numbered.filter(|(_, line)| !(line.is_empty() || line.starts_with('#') || line.starts_with("//")))
 }
 
 fn invalid(why: impl std::fmt::Display) -> Error {

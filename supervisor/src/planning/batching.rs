@@ -1,10 +1,8 @@
 //! Planning all of a call's tasks, in bounded memory.
 
-use std::collections::HashSet;
-
 use subvisor_protocol::job::{Launch, Program};
 use subvisor_protocol::limits::{Key, Limits};
-use subvisor_protocol::messages::Batch;
+use subvisor_protocol::messages::{Batch, BatchSize};
 use subvisor_protocol::units::show_size;
 use subvisor_protocol::{Code, Result, TaskSpec};
 
@@ -47,25 +45,20 @@ impl Planner<'_> {
 /// `count_keys` gives how many of the session's runs have a key, and so might answer for a line.
 pub async fn check_could_fit(
     limits: &Limits,
-    tasks: &[TaskSpec],
-    batch: &Batch,
+    size: BatchSize,
     count_keys: impl Future<Output = Result<usize>>,
 ) -> Result<()> {
-    let running = limits.cap(Key::MaxRunning).max(batch.jobs.unwrap_or_default());
+    let running = limits.cap(Key::MaxRunning).max(size.jobs.unwrap_or_default());
     // A parent's children, one of each scope, may run beyond `maxRunning`.
-    let fits =
-        |count: usize| (count as u64).saturating_sub(running).saturating_sub(2) <= limits.cap(Key::MaxQueued);
-    if fits(tasks.len()) {
-        return Ok(());
-    }
-    let keys: HashSet<_> = tasks.iter().filter_map(|spec| spec.key.as_ref()).collect();
-    let keyless = tasks.iter().filter(|spec| spec.key.is_none()).count();
-    if fits(keyless + keys.len().saturating_sub(count_keys.await?)) {
+    let fits = |count: u64| count.saturating_sub(running).saturating_sub(2) <= limits.cap(Key::MaxQueued);
+    if fits(size.tasks)
+        || fits(size.keyless.saturating_add(size.distinct_keys.saturating_sub(count_keys.await? as u64)))
+    {
         return Ok(());
     }
     Err(Code::QueueFull.because(format!(
         "the batch has {} tasks, and {}; split it, or raise that",
-        tasks.len(),
+        size.tasks,
         limits.cite(Key::MaxQueued)
     )))
 }

@@ -105,6 +105,9 @@ impl Conversation {
             Request::Survey { after } => survey::survey(handle, caller, after).await,
             Request::Sample(tasks) => processes::sample(handle, caller, tasks).await,
             Request::Inject { task, fault } => faults::inject(handle, &caller, task, fault).await,
+            Request::CheckRoom(size) => {
+                submit::check_room(handle, caller.own_session(), size).await.map(|()| Reply::Done)
+            }
             Request::Submit(_) | Request::Restart(_) => unreachable!("these outlast their connection"),
         }
     }

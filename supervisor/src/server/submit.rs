@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 
 use subvisor_protocol::job::{Launch, Source, SpoolId, Spooled};
 use subvisor_protocol::limits::Key;
-use subvisor_protocol::messages::{Reply, Submission};
-use subvisor_protocol::{Bytes, Code, Home, Result, Work, World, os};
+use subvisor_protocol::messages::{BatchSize, Reply, Submission};
+use subvisor_protocol::{Bytes, Code, Home, Result, SessionName, Work, World, os};
 use subvisor_worker::{crash_point, spool};
 
 use super::reads::{blocking, find};
@@ -19,6 +19,12 @@ use crate::worktree::Errand;
 /// A job up to this size is in its worker's socket after one write. A larger one might be half sent
 /// when a crash comes, with the store already naming that worker, so it goes through the spool.
 const MAX_INLINE_BYTES: usize = 64 << 10;
+
+pub async fn check_room(handle: &Handle, session: SessionName, size: BatchSize) -> Result<()> {
+    let config = handle.config().await?;
+    let count_keys = handle.store.read(move |store| store.count_keys(&session));
+    check_could_fit(&config.settings.limits, size, count_keys).await
+}
 
 pub async fn submit(
     handle: &Handle,
@@ -57,9 +63,8 @@ pub async fn submit(
     context.caps.extend(batch.as_ref().and_then(|batch| batch.max_cost).map(|_| Key::MaxCostUsd));
     context.awaited_for = tool_call.filter(|_| foreground);
     if let Some(batch) = &batch {
-        let session = session.clone();
-        let count_keys = handle.store.read(move |store| store.count_keys(&session));
-        check_could_fit(&config.settings.limits, &tasks, batch, count_keys).await?;
+        let size = BatchSize::of(batch.jobs, tasks.iter().map(|spec| spec.key.as_ref()));
+        check_room(handle, session.clone(), size).await?;
     }
 
     let (home, own_batch) = (handle.home.clone(), batch.clone());
