@@ -56,7 +56,10 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Opt
     known
         .into_iter()
         .map(|name| (strsim::jaro_winkler(&typed, &name.to_lowercase()), name))
-        .filter(|(likeness, _)| *likeness > 0.8)
+        // In a short name, one slip takes most of the likeness.
+        .filter(|(likeness, name)| {
+            *likeness > 0.8 || name.len() > 2 && strsim::osa_distance(&typed, name) == 1
+        })
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, name)| format!("did you mean `{name}`?"))
 }

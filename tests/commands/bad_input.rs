@@ -18,6 +18,8 @@ fn a_program_that_cannot_start_is_named_with_the_cause() {
     for (program, code, cause) in [
         ("nowhere", 127, "no program `nowhere` on the PATH"),
         ("ls -l", 127, "sh -c"),
+        ("CI=1", 127, "sh -c"),
+        ("cd", 127, "sh -c"),
         ("", 127, "no program"),
         ("./dos", 126, "line endings"),
         ("./bare", 126, "#!"),
@@ -78,7 +80,23 @@ fn wrong_usage_exits_with_2_and_starts_nothing() {
         ("stop", "ID"),
         ("output t-1 --max-bytes lots", "size"),
         ("list --status done", "completed"),
-        ("lsit", "list"),
+        ("lsit", "did you mean `list`?"),
+        ("rnu", "did you mean `run`?"),
+        ("ps", "use `subvisor list`"),
+        ("help logs", "use `subvisor output`"),
+        ("kill t-1", "use `subvisor stop`"),
+        ("cargo test", "`subvisor run -- PROGRAM`"),
+        ("turn start", "use one of end"),
+        ("run --name x -- true", "only its own options"),
+        ("run ls -l", "after `--`"),
+        ("run --backgroud -- true", "did you mean `--background`? (see `subvisor run --help`)"),
+        ("--background run -- true", "'run --background'"),
+        ("output t-1 --tail 5", "--max-bytes <N>, --follow"),
+        ("status t-1", "`subvisor show ID`"),
+        ("wait --all", "`subvisor join`"),
+        ("setup", "needs <HOST>, as in `subvisor setup claude`"),
+        ("setup remove claude", "--remove"),
+        ("session end", "(see `subvisor session end --help`)"),
     ] {
         let args: Vec<_> = line.split(' ').collect();
         assert_one_line(&rig.call(&args), 2, naming);

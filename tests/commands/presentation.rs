@@ -111,3 +111,14 @@ fn every_help_has_an_example_of_its_verb() {
     }
     assert!(seen > 20);
 }
+
+#[test]
+fn output_on_a_terminal_points_to_a_standard_error_that_it_leaves_out() {
+    let rig = Rig::new();
+    for (script, points) in [("echo compiling >&2", true), ("echo done", false)] {
+        let id = rig.start(&["--", "sh", "-c", script]);
+        rig.wait(&id);
+        assert_eq!(on_terminal(&rig, 80, &[], &["output", &id]).contains("--stderr"), points);
+        assert_eq!(rig.call(&["output", &id]).ok().stderr, "");
+    }
+}

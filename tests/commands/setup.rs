@@ -468,3 +468,12 @@ fn when_claudes_command_fails_the_old_server_is_put_back_and_no_hook_is_written(
     assert_eq!(user.text("calls"), "remove \nadd-json {\"command\":\"/old\"}\n");
     assert_eq!(fs::read_dir(user.0.path(".claude")).unwrap().count(), 0);
 }
+
+#[test]
+fn a_host_that_is_not_installed_is_set_up_with_the_way_to_install_it() {
+    let user = User::new();
+    assert!(user.setup(&["codex"]).ok().stdout.contains("npm install -g @openai/codex"));
+    user.script("bin/codex", "");
+    let said = user.setup(&["codex"]).ok().stdout;
+    assert!(said.contains("Restart Codex") && !said.contains("npm"), "{said}");
+}

@@ -26,6 +26,8 @@ impl Refusal {
         let (name, cause) = (quote(&program.lossy()), error.cause.desc());
         let is_path = program.0.contains(&b'/');
         let exists = is_path && Path::new(cwd.as_os_str()).join(program.as_os_str()).exists();
+        let needs_shell = program.0.iter().any(|byte| b" =".contains(byte))
+            || matches!(&program.0[..], b"cd" | b"export" | b"source" | b"exit");
         let (exit_code, message) = match (error.stage, error.cause) {
             (Stage::Setup, _) => return Self::cannot_start(cause),
             (Stage::Folder, _) => (126, format!("Cannot enter the folder {}: {cause}.", quote(&cwd.lossy()))),
@@ -33,7 +35,7 @@ impl Refusal {
                 126,
                 format!("Cannot run {name}: its interpreter is missing; check its #! line and line endings."),
             ),
-            (Stage::Program, Errno::ENOENT) if program.0.contains(&b' ') => (
+            (Stage::Program, Errno::ENOENT) if needs_shell => (
                 127,
                 format!(
                     "There is no program {name}; no shell is used, so for a command line run `sh -c '…'`."

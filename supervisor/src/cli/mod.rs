@@ -29,6 +29,7 @@ mod stop;
 mod supervisor;
 mod table;
 mod top;
+mod usage;
 mod wait;
 
 use std::ffi::OsString;
@@ -36,11 +37,11 @@ use std::io;
 use std::path::PathBuf;
 use std::pin::Pin;
 
-use clap::error::{ContextValue, ErrorKind};
+use clap::error::ErrorKind;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use serde_json::json;
 use subvisor_protocol::job::OWN_BINARY;
-use subvisor_protocol::text::{clip, harmless};
+use subvisor_protocol::text::harmless;
 use subvisor_protocol::{Client, Code, Error, Home, Reason, Record, SessionName, Status, TaskId};
 
 pub const REFUSED: i32 = 125;
@@ -197,7 +198,7 @@ pub fn main(args: Vec<OsString>) -> i32 {
         }
         Err(error) => (
             args.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json"),
-            Err(Failure::Usage(one_line(&error))),
+            Err(Failure::Usage(usage::explain(&error, &args))),
         ),
     };
     let (error, code) = match outcome {
@@ -231,20 +232,6 @@ fn parse(args: &[OsString]) -> Result<Cli, clap::Error> {
         None => whole,
     };
     Cli::from_arg_matches_mut(&mut command.try_get_matches_from(args)?)
-}
-
-fn one_line(error: &clap::Error) -> String {
-    // What was typed may be a whole prompt, which would bury the cause.
-    let text = error.context().fold(error.to_string(), |text, (_, value)| match value {
-        ContextValue::String(typed) => text.replace(typed, &clip(typed, 100)),
-        _ => text,
-    });
-    let lines = text
-        .lines()
-        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more information"));
-    let words: Vec<_> = lines.map(str::trim).filter(|line| !line.is_empty()).collect();
-    let message = words.join(" ").trim_start_matches("error: ").replace(" tip: ", "; ");
-    if error.kind() == ErrorKind::ValueValidation { message } else { format!("{message} (see --help)") }
 }
 
 async fn dispatch(cli: Cli) -> Outcome {

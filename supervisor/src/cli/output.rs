@@ -67,6 +67,18 @@ impl Args {
             true => context.client.show(target).await?.task.record.kind,
             false => Kind::Command,
         };
+        // Compilers write only to stderr, and would seem to be silent.
+        if io::stdout().is_terminal() && kind == Kind::Command && !stderr && !context.json {
+            let other = OutputQuery { target, stderr: true, offset: 0, max_bytes: 1, follow: false };
+            if context
+                .client
+                .output(other)
+                .await
+                .is_ok_and(|page| page.total_bytes > 0 || follow && !page.status.is_terminal())
+            {
+                print::note("this is its standard output; --stderr gives its standard error");
+            }
+        }
         let mut whole = Vec::new();
         let last = read(context, query, |content, page| match (context.json, follow) {
             (false, _) => print::output(kind, content),

@@ -15,6 +15,9 @@ use super::attend::{self, Attendant};
 use super::options::{self, Options, choice};
 use super::{Context, Failure, Outcome, exit_code, output, print, relay, table};
 
+pub const AFTER_DASHES: &str =
+    "give the program after `--`, as in `subvisor run -- ls -l`, or a role with --agent";
+
 #[derive(clap::Args)]
 #[command(
     override_usage = "subvisor run [OPTIONS] -- PROGRAM [ARG]...
@@ -84,9 +87,7 @@ impl Run {
                 }
             }
             _ if program.is_empty() || !words.is_empty() => {
-                return usage(
-                    "give the program after `--`, as in `subvisor run -- ls -l`, or a role with --agent",
-                );
+                return usage(AFTER_DASHES);
             }
             (None, Some(runner)) => Work::Program {
                 runner,

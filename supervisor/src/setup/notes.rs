@@ -1,11 +1,15 @@
 //! What is left to the user.
 
+use subvisor_protocol::Runner;
+use subvisor_worker::runner;
+
 use super::file::File;
-use super::{Host, NAME, hosts, variables};
+use super::{Host, NAME, hosts, launcher, variables};
 
 impl Host {
     pub fn notes(self) -> Vec<String> {
-        let mut notes = vec![format!("Restart {} if it is running.", self.title())];
+        let restart = || format!("Restart {} if it is running.", self.title());
+        let mut notes = vec![self.how_to_install().unwrap_or_else(restart)];
         match self {
             Self::Claude => notes.push(format!(
                 "It asks before it starts a task. `claude -p` cannot ask: pass `--allowedTools mcp__{NAME}`."
@@ -47,6 +51,23 @@ impl Host {
         }
         notes.extend(self.hooks_switched_off());
         notes
+    }
+
+    /// Nothing where it is installed.
+    fn how_to_install(self) -> Option<String> {
+        let runner = match self {
+            Self::Claude => Runner::Claude,
+            Self::Codex => Runner::Codex,
+            Self::Gemini => Runner::Gemini,
+            Self::Opencode => Runner::Opencode,
+        };
+        let cli = runner::definition(runner).cli.as_ref()?;
+        launcher::on_path(cli.program.as_ref()).is_none().then(|| {
+            format!(
+                "There is no `{}` on the PATH. Install it with `npm install -g {}`.",
+                cli.program, cli.package
+            )
+        })
     }
 
     /// What the user must do before the host runs its hooks, as far as its settings show.
