@@ -46,7 +46,7 @@ pub fn patch(worktree: &Worktree, out: File) -> Result<Vec<String>> {
         let is_empty = out.metadata().map_err(unusable)?.len() == 0;
         notes.extend(is_empty.then(|| {
             format!(
-                "the patch is empty; ignored files, or commits on another branch, may be in {}",
+                "the patch is empty; ignored or unreadable files, or commits on another branch, may be in {}",
                 quote(path)
             )
         }));
