@@ -15,7 +15,7 @@ from top_load import top
 from wide import wide
 
 Measurement = Callable[[Rig], Iterator[Row | Race]]
-RACES: list[Measurement] = [race.start, race.batch, race.kill, race.stop, race.listing]
+RACES: list[Measurement] = [race.start, race.batch, race.kill, race.stop, race.escape, race.listing]
 OWN: list[Measurement] = [
     costs.rest,
     costs.flood,

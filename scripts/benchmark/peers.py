@@ -56,8 +56,8 @@ class Spooler:
         job = self.start("sleep", "600")
         return until_waiter_returns(self.tsp.spawn("-w", job), int(self.tsp.text("-p", job)))
 
-    def stop(self) -> float:
-        job = self.start("sh", "-c", TREE)
+    def stop(self, tree: str = TREE) -> float:
+        job = self.start("sh", "-c", tree)
         return timed(lambda: [os.waitpid(self.tsp.spawn(flag, job), 0) for flag in ("-k", "-w")])
 
     def lister(self, count: int) -> Callable[[], float]:
@@ -92,8 +92,8 @@ class Pueue:
         job, pid = self.start("exec sleep 600")
         return until_waiter_returns(self.pueue.spawn("wait", job), pid)
 
-    def stop(self) -> float:
-        job, _ = self.start(TREE)
+    def stop(self, tree: str = TREE) -> float:
+        job, _ = self.start(tree)
         return self.pueue.seconds("kill", job)
 
     def lister(self, count: int) -> Callable[[], float]:
@@ -129,8 +129,8 @@ class Pm2:
         self.pm2.seconds("delete", "true")
         return elapsed
 
-    def stop(self) -> float:
-        self.pm2.seconds("start", "--name", "tree", "/bin/sh", "--", "-c", TREE)
+    def stop(self, tree: str = TREE) -> float:
+        self.pm2.seconds("start", "--name", "tree", "/bin/sh", "--", "-c", tree)
         time.sleep(SETTLE)
         elapsed = self.pm2.seconds("stop", "tree")
         self.pm2.seconds("delete", "tree")
@@ -170,9 +170,9 @@ def pueue(rig: Rig) -> Iterator[Pueue]:
 
 
 @contextmanager
-def supervisord(rig: Rig, count: int = 1) -> Iterator[Supervisord]:
+def supervisord(rig: Rig, count: int = 1, tree: str = TREE) -> Iterator[Supervisord]:
     config = rig.folder / "supervisord.conf"
-    config.write_text(SUPERVISORD.format(folder=rig.folder, count=count, tree=TREE))
+    config.write_text(SUPERVISORD.format(folder=rig.folder, count=count, tree=tree))
     with daemon(rig.program("supervisord"), "--nodaemon", "-c", str(config)):
         yield Supervisord(rig)
 

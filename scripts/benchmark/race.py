@@ -1,14 +1,16 @@
 """The same work by subvisor and by its peers, in turns."""
 
+import os
+import signal
 import statistics
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import peers
 from report import Race, Row, against
-from rig import SETTLE, Rig, in_turns, interleaved, until_waiter_returns
+from rig import SETTLE, Rig, in_turns, interleaved, read_proc, until_waiter_returns
 
 
 def start(rig: Rig) -> Iterator[Row | Race]:
@@ -83,6 +85,36 @@ def stop(rig: Rig) -> Iterator[Row | Race]:
 
     crowded, alone = interleaved(5, partial(among, 1000), partial(among, 0))
     yield against("stop of a tree of 3, among 1,000 other processes", crowded, "with none", alone)
+
+
+def escape(rig: Rig) -> Iterator[Row | Race]:
+    file = rig.folder / "daemon.pid"
+    tree = f"(setsid sleep 600 & echo $! >{file}); sleep 600"
+
+    def fate(stop: Callable[[], float]) -> str:
+        file.unlink(missing_ok=True)
+        stop()
+        time.sleep(1)
+        pid = int(file.read_text())
+        if not read_proc(pid, "cmdline").startswith("sleep\x00600"):
+            return "gone"
+        os.kill(pid, signal.SIGKILL)
+        return "alive"
+
+    with (
+        peers.spooler(rig) as tsp,
+        peers.pueue(rig) as pueue,
+        peers.supervisord(rig, tree=tree) as supervisord,
+        peers.pm2(rig) as pm2,
+    ):
+        others: dict[str, Callable[[], float]] = {
+            "task-spooler": partial(tsp.stop, tree),
+            "pueue": partial(pueue.stop, tree),
+            "supervisord": supervisord.stop,
+            "pm2": partial(pm2.stop, tree),
+        }
+        theirs = ", ".join(f"{name}: {fate(stop)}" for name, stop in others.items())
+    yield "a daemon that the task left, 1 s after a stop", fate(partial(rig.stop_a_tree, tree)), theirs, ""
 
 
 def listing(rig: Rig) -> Iterator[Row | Race]:

@@ -73,8 +73,8 @@ class Rig:
         """The time for each task."""
         return self.subvisor.seconds("batch", "--jobs", str(jobs), str(self.batch_file(count, ["/bin/true"]))) / count
 
-    def stop_a_tree(self) -> float:
-        task = self.start("--", "sh", "-c", TREE)
+    def stop_a_tree(self, tree: str = TREE) -> float:
+        task = self.start("--", "sh", "-c", tree)
         time.sleep(SETTLE)
         return self.subvisor.seconds("stop", task["id"])
 

@@ -1,5 +1,7 @@
 """Every command and MCP tool on a small input, a large one and ten times that, to find what grows faster than its job."""
 
+import os
+import signal
 import statistics
 import subprocess
 import time
@@ -7,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 
 from report import Row
-from rig import Rig, scratch_rig, timed
+from rig import Rig, scratch_rig, timed, until
 
 Calls = dict[str, Callable[[], float]]
 
@@ -20,8 +22,8 @@ def compare(
     for size in sizes:
         with scratch_rig(rig.build) as own, own.mcp_server("--session", "model") as tool:
             for name, call in prepare(own, size, tool).items():
-                samples, until = [call()], time.monotonic() + 0.3
-                while time.monotonic() < until and len(samples) < 30:
+                samples, enough = [call()], time.monotonic() + 0.3
+                while time.monotonic() < enough and len(samples) < 30:
                     samples.append(call())
                 medians.setdefault(name, []).append(statistics.median(samples))
     for name, (small, large, largest) in medians.items():
@@ -86,6 +88,18 @@ def history(rig: Rig, count: int, tool: Callable[..., float]) -> Calls:
     return {"`list`": partial(cli, "list")} | everyday(rig, tool) | whole | {"`restart`": partial(cli, "restart")}
 
 
+def owed(rig: Rig, count: int, _: Callable[..., float]) -> Calls:
+    """The results of a batch whose owner died before it read any."""
+    rig.configure({"maxQueued": count})
+    owner = rig.subvisor.spawn("--session", "parent", "batch", "--jobs", "1", str(rig.batch_file(count, ["sleep", "600"])))
+    until(lambda: rig.subvisor.json("status")["tasks"]["running"])
+    os.kill(owner, signal.SIGKILL)
+    rig.reap_later(owner)
+    until(lambda: not any(rig.subvisor.json("status")["tasks"].values()))
+    # It can be done only once.
+    return {"`join --json` of all": cache(partial(rig.subvisor.seconds, "--session", "parent", "join", "--json"))}
+
+
 def log(rig: Rig, size: int, tool: Callable[..., float]) -> Calls:
     command = ["--session", "model", "--", "sh", "-c", f"yes a line of output | head -c {size}"]
     task, cli = rig.subvisor.json("run", *command)["id"], rig.subvisor.seconds
@@ -121,6 +135,7 @@ def clients(rig: Rig, count: int, _: Callable[..., float]) -> Calls:
 def wide(rig: Rig) -> Iterator[Row]:
     yield from compare(rig, "10,000, 1,000 and 10 queued", [10, 1000, 10_000], queued)
     yield from compare(rig, "100,000, 10,000 and 10 in history", [10, 10_000, 100_000], history)
+    yield from compare(rig, "10,000, 1,000 and 10 results owed", [10, 1000, 10_000], owed)
     yield from compare(rig, "a log of 64 MiB, 6.4 MiB and 1 KiB", [1024, (64 << 20) // 10, 64 << 20], log)
     yield from compare(rig, "a prompt of 16 MiB, 1.6 MiB and 1 KiB", [1024, (16 << 20) // 10, 16 << 20], prompt)
     yield from compare(rig, "200, 20 and 2 clients", [2, 20, 200], clients)

@@ -99,7 +99,7 @@ def delegation(rig):
             return next(work)
         if "KIWI" in text:
             return DONE
-        if agent := re.search(r'agent_id\W+([\w-]+)', text) if rig.agent == "codex" else None:
+        if agent := re.search(r"agent_id\W+([\w-]+)", text) if rig.agent == "codex" else None:
             return Turn(tool=("multi_agent_v1.wait_agent", {"targets": [agent[1]]}))
         if "Look." in text:
             return Turn("I will wait.")
