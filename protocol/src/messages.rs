@@ -88,7 +88,6 @@ pub enum Control {
     Acknowledge(Vec<RunId>),
     /// The caller has no room for these results, so they are offered again.
     GiveBack(Vec<RunId>),
-
     Send {
         task: TaskId,
         text: String,
@@ -120,7 +119,6 @@ pub enum Control {
         thread: Option<SessionName>,
         hosts: Vec<ProcessId>,
     },
-
     /// Opens the caller's session, tied to the life of the calling process.
     OpenSession,
     EndSession {
@@ -264,7 +262,6 @@ pub enum Reply {
     TurnEnded(TurnEnd),
     Standing(Standing),
     Session(SessionName),
-
     Sessions(Vec<SessionInfo>),
     Status(SupervisorStatus),
     Metrics(Metrics),
@@ -390,7 +387,8 @@ pub struct Load {
 
 impl Record {
     pub fn set_load(&mut self, load: Load) {
-        (self.memory_bytes, self.cpu_ms) = (Some(load.memory_bytes), Some(load.cpu_ms));
+        self.memory_bytes = Some(load.memory_bytes);
+        self.cpu_ms = Some(load.cpu_ms);
     }
 }
 

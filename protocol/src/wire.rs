@@ -63,7 +63,8 @@ impl Wire {
                 }
                 sent => sent,
             };
-            (bytes, fds) = (&bytes[sent?..], &[]);
+            bytes = &bytes[sent?..];
+            fds = &[];
         }
         Ok(())
     }

@@ -52,7 +52,10 @@ impl Feed {
         while let (Some(pipe), Some(front)) = (&mut self.pipe, self.queue.front()) {
             match pipe.write(&front[self.written..]) {
                 Ok(bytes) if self.written + bytes < front.len() => self.written += bytes,
-                Ok(_) => (self.written, _) = (0, self.queue.pop_front()),
+                Ok(_) => {
+                    self.queue.pop_front();
+                    self.written = 0;
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 // A program need not read its input.
                 Err(_) => *self = Self::default(),

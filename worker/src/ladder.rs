@@ -69,7 +69,8 @@ impl Ladder {
         match &mut self.rung {
             Rung::Ground => self.rung = Rung::Wait { until: term_at, then_term_for: term_for },
             Rung::Wait { until, then_term_for } => {
-                (*until, *then_term_for) = (term_at.min(*until), term_for.min(*then_term_for))
+                *until = term_at.min(*until);
+                *then_term_for = term_for.min(*then_term_for);
             }
             Rung::Term { until, .. } => *until = (term_at + term_for).min(*until),
             Rung::Kill { .. } | Rung::GaveUp => {}

@@ -113,7 +113,8 @@ impl Link {
             Err(_) => *sent = outbox.len(),
         }
         if *sent == outbox.len() {
-            (*outbox, *sent) = (Vec::new(), 0);
+            *outbox = Vec::new();
+            *sent = 0;
         }
     }
 

@@ -56,7 +56,9 @@ pub fn serve(home: &Home) -> io::Result<()> {
                             drop((requests, children));
                             return worker::serve(home, link.into());
                         }
-                        Ok(Fork::Parent { child }) => drop(workers.insert(child)),
+                        Ok(Fork::Parent { child }) => {
+                            workers.insert(child);
+                        }
                         // The supervisor sees the link close.
                         Err(_) => {}
                     }

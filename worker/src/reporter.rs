@@ -119,7 +119,8 @@ impl Reporter {
         let mut report = Report { notes: notes[self.notes_sent..].into(), ..self.state.clone() };
         self.state.notes = notes;
         report.first_note = std::mem::replace(&mut self.notes_sent, self.state.notes.len());
-        (self.sent_at, self.urgency) = (Instant::now(), Urgency::Heartbeat);
+        self.sent_at = Instant::now();
+        self.urgency = Urgency::Heartbeat;
         let beat = self.heartbeat.unwrap_or_default().as_nanos() / BEATS;
         self.off_beat = Duration::from_nanos(monotonic().as_nanos().checked_rem(beat).unwrap_or(0) as u64);
         report.progress_age = self.sent_at - self.progress_at;

@@ -73,7 +73,8 @@ impl Run {
     pub fn start(home: &Home, worker: ProcessId, job: Job, streams: Vec<OwnedFd>) -> Result<Self, Refusal> {
         let mut streams = streams.into_iter();
         let relays = [streams.next(), streams.next()].map(Relay::new);
-        let (cpu_counted, started_at) = (Children::cpu_time(), Some(Timestamp::now()));
+        let cpu_counted = Children::cpu_time();
+        let started_at = Some(Timestamp::now());
         let Started { pid, pipes, feed, secrets, agent, version_check } = start(home, &job, streams.next())?;
         let state = Report {
             of: Some(job.id),
@@ -134,8 +135,11 @@ impl Run {
 
     fn set_limits(&mut self, limits: Limits) {
         self.around.reporter.set_limits(&limits);
-        self.agent.iter_mut().for_each(|agent| agent.set_limits(&limits, &mut self.around));
-        (self.memory, self.limits) = (MemoryGuard::new(&limits), limits);
+        if let Some(agent) = &mut self.agent {
+            agent.set_limits(&limits, &mut self.around);
+        }
+        self.memory = MemoryGuard::new(&limits);
+        self.limits = limits;
     }
 
     pub fn interests<'a>(&'a self, interests: &mut Interests<'a, Ready>) {
@@ -149,8 +153,8 @@ impl Run {
     }
 
     pub fn deadline(&self) -> Option<Instant> {
-        let (agent, memory) =
-            (self.agent.as_ref().and_then(Agent::deadline), self.memory.as_ref().map(MemoryGuard::deadline));
+        let agent = self.agent.as_ref().and_then(Agent::deadline);
+        let memory = self.memory.as_ref().map(MemoryGuard::deadline);
         [self.ladder.deadline(), agent, memory].into_iter().flatten().min()
     }
 
@@ -160,7 +164,9 @@ impl Run {
                 self.around.feed.flush();
                 self.around.reporter.mark(Urgency::Routine);
             }
-            Pipe::Output(index) => drop(self.read(index)),
+            Pipe::Output(index) => {
+                self.read(index);
+            }
             Pipe::Relay(index) => self.relays[index].flush(),
         }
     }
@@ -195,7 +201,9 @@ impl Run {
         if length == self.buffer.len() && length < BUSY_READ_BYTES {
             self.buffer.resize(4 * length, 0);
             if self.buffer.len() == BUSY_READ_BYTES {
-                self.pipes[index].iter().for_each(|pipe| os::enlarge_pipe(pipe, BUSY_READ_BYTES));
+                if let Some(pipe) = &self.pipes[index] {
+                    os::enlarge_pipe(pipe, BUSY_READ_BYTES);
+                }
                 self.relays[index].enlarge(BUSY_READ_BYTES);
             }
         }
@@ -226,7 +234,9 @@ impl Run {
             // What outlives a crashed agent, such as the CLI under its launcher, must not answer for it.
             if self.has_children && self.halt.is_none() && end != Change::Exited(0) && self.agent.is_some() {
                 self.drain();
-                self.agent.iter_mut().for_each(|agent| agent.cut_off(end));
+                if let Some(agent) = &mut self.agent {
+                    agent.cut_off(end);
+                }
             }
         }
         if deaths && self.has_children {
@@ -245,12 +255,14 @@ impl Run {
 
     /// Passes a message on, once however often it is sent.
     fn tell(&mut self, call: CallId, text: &str) {
-        if let Some(agent) =
-            self.agent.as_mut().filter(|_| !self.around.reporter.state.messages_received.contains(&call))
+        if let Some(agent) = &mut self.agent
+            && !self.around.reporter.state.messages_received.contains(&call)
         {
             agent.tell(text, &mut self.around);
             let received = &mut self.around.reporter.state.messages_received;
-            received.splice(..0, self.around.feed.is_open().then_some(call));
+            if self.around.feed.is_open() {
+                received.insert(0, call);
+            }
             received.truncate(2 * MAX_UNREAD_MESSAGES);
         }
         self.around.reporter.mark(Urgency::Immediate);
@@ -339,7 +351,8 @@ impl Run {
         agent.finish(exit_code, &mut self.around);
         let is_unreadable = exit_code.is_some() && self.halt.is_none() && !agent.was_understood();
         if self.version_check.as_mut().is_some_and(|check| is_unreadable && check.ask()) {
-            (self.has_children, self.ladder) = (true, Ladder::new(self.worker));
+            self.has_children = true;
+            self.ladder = Ladder::new(self.worker);
             self.ladder.climb(VERSION_PATIENCE, Duration::ZERO);
         }
     }
@@ -376,8 +389,8 @@ impl Run {
     pub fn report(&mut self) -> Report {
         let Surroundings { output, reporter, feed } = &mut self.around;
         output.account(reporter);
-        (reporter.state.messages_waiting, reporter.state.takes_no_messages) =
-            (feed.waiting(), !feed.is_open());
+        reporter.state.messages_waiting = feed.waiting();
+        reporter.state.takes_no_messages = !feed.is_open();
         reporter.take()
     }
 
@@ -392,10 +405,12 @@ impl Run {
             self.version_check = None;
             self.wind_up();
         }
-        let (exit_code, version) =
-            (self.exit_code(), self.version_check.take().and_then(VersionCheck::answer));
+        let exit_code = self.exit_code();
+        let version = self.version_check.take().and_then(VersionCheck::answer);
         self.around.output.close();
-        self.agent.iter_mut().for_each(|agent| agent.close_transcript(&mut self.around));
+        if let Some(agent) = &mut self.agent {
+            agent.close_transcript(&mut self.around);
+        }
         self.count_cpu();
 
         let report = self.whole_report();

@@ -74,7 +74,9 @@ pub fn serve(home: &Home, link: UnixStream) -> io::Result<()> {
         phase = worker.advance(phase);
         if let Phase::Leaving(relays) = phase {
             drop(worker);
-            relays.into_iter().for_each(Relay::finish);
+            for relay in relays {
+                relay.finish();
+            }
             return Ok(());
         }
     }
@@ -93,7 +95,9 @@ impl Worker<'_> {
             deadline = [deadline, either!(run, deadline()), report_at].into_iter().flatten().min();
         }
         if let Phase::Ended(.., relays) = phase {
-            relays.iter().for_each(|relay| interests.write(Ready::Caller, relay.blocked()));
+            for relay in relays {
+                interests.write(Ready::Caller, relay.blocked());
+            }
         }
         interests.wait(deadline)
     }

@@ -173,7 +173,8 @@ impl Line {
         match exchange.await {
             Ok(Reply::Refused(error)) | Err(Broken::Protocol(error)) => Err(error),
             Ok(reply) => {
-                (self.wire, self.quick_breaks) = (Some(wire), 0);
+                self.wire = Some(wire);
+                self.quick_breaks = 0;
                 Ok(Some(reply))
             }
             Err(Broken::Closed) if self.quick_breaks >= MAX_QUICK_RESENDS => {

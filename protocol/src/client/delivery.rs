@@ -73,7 +73,9 @@ impl Delivery {
         let mut delivered = HashSet::new();
         for run in self.results.iter().take(self.held_while_waiting).map(|task| task.record.run_id()) {
             let record = client.show(run).await.map(|detail| detail.task.record);
-            delivered.extend(record.is_ok_and(|record| record.delivered).then_some(run));
+            if record.is_ok_and(|record| record.delivered) {
+                delivered.insert(run);
+            }
         }
         self.results.retain(|task| !delivered.contains(&task.record.run_id()));
     }

@@ -98,5 +98,7 @@ fn block_on(client: &Client, call: impl AsyncFnOnce(Client) -> Result<TurnEnd> +
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.map(|runtime| runtime.block_on(call(client)))
     };
-    std::thread::scope(|scope| drop(std::thread::Builder::new().spawn_scoped(scope, run)));
+    std::thread::scope(|scope| {
+        let _ = std::thread::Builder::new().spawn_scoped(scope, run);
+    });
 }

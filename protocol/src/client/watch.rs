@@ -66,7 +66,9 @@ impl Watch {
             let tasks = unpack!(reply, Reply::Tasks(tasks) => tasks)?;
             for run in tasks.iter().map(|task| task.record.run_id()) {
                 self.remaining.remove(&run);
-                self.unacknowledged.extend((self.until == Until::Delivered).then_some(run));
+                if self.until == Until::Delivered {
+                    self.unacknowledged.push(run);
+                }
             }
             self.put_back_if_done();
             return Ok(tasks);

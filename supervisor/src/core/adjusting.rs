@@ -26,9 +26,10 @@ impl Core {
         let entry = entry
             .filter(|entry| entry.is_active() || matches!(entry.state, State::Pending { .. }))
             .ok_or_else(ended)?;
-        changes.iter().try_for_each(|(key, amount)| {
-            key.per_task()?.check(amount).and_then(|()| entry.can_take(key, amount))
-        })?;
+        for (key, amount) in changes.iter() {
+            key.per_task()?.check(amount)?;
+            entry.can_take(key, amount)?;
+        }
 
         let (now, run) = (self.now, entry.record.run_id());
         for (key, amount) in changes.iter() {
@@ -44,7 +45,9 @@ impl Core {
                 if let Contact::Heard(at) | Contact::Sought(at) = &mut attempt.contact {
                     *at = now.tick;
                 }
-                attempt.pulse.iter_mut().for_each(|pulse| pulse.at = now.tick);
+                if let Some(pulse) = &mut attempt.pulse {
+                    pulse.at = now.tick;
+                }
             }
             let worker = attempt.worker;
             self.order(worker, Order::Limits(limits));

@@ -167,7 +167,6 @@ impl Core {
             self.check_tool_call(&admission.session, drafts)?;
         }
         let parent = admission.session.task();
-
         self.check_nesting(parent, drafts.len() as u64)?;
         for earlier in drafts.iter().filter_map(|draft| draft.continues) {
             let is_latest =
@@ -276,13 +275,14 @@ impl Core {
             dropped_bytes: 0,
             delivered: false,
         };
-        let warnings = warnings.into_iter().map(|message| EventKind::Warning { message });
-        [EventKind::Queued {}]
-            .into_iter()
-            .chain(warnings)
-            .for_each(|kind| self.journal.event(self.now.wall, run, kind));
+        self.journal.event(self.now.wall, run, EventKind::Queued {});
+        for message in warnings {
+            self.journal.event(self.now.wall, run, EventKind::Warning { message });
+        }
         for ancestor in record.parent.map(|parent| self.chain(parent)).unwrap_or_default() {
-            self.tasks.entry(ancestor).and_modify(|task| task.entry.plan.descendants += 1);
+            if let Some(task) = self.tasks.get_mut(&ancestor) {
+                task.entry.plan.descendants += 1;
+            }
             self.journal.task(ancestor);
         }
         self.incur_debt(&record);
@@ -305,9 +305,9 @@ impl Core {
     /// Puts a new or recovered task into every index.
     pub(super) fn enrol(&mut self, task: Live) {
         let Entry { record, plan, .. } = &task.entry;
-        self.sessions
-            .entry(record.session.clone())
-            .and_modify(|session| session.unfinished.extend([record.id]));
+        if let Some(session) = self.sessions.get_mut(&record.session) {
+            session.unfinished.insert(record.id);
+        }
         if let Some(key) = record.key.clone().map(|key| (record.session.clone(), key)) {
             // An old task that is continued does not take its key from a newer one that runs.
             let is_taken = self
@@ -315,16 +315,20 @@ impl Core {
                 .get(&key)
                 .and_then(|holder| self.tasks.get(holder))
                 .is_some_and(|holder| holder.end.is_none());
-            self.keys.extend((!is_taken).then_some((key, record.id)));
+            if !is_taken {
+                self.keys.insert(key, record.id);
+            }
         }
-        plan.spool.iter().for_each(|place| *self.spools.entry(place.file).or_default() += 1);
-        task.entry
-            .batch()
-            .and_then(|call| self.batches.get_mut(&call))
-            .into_iter()
-            .for_each(|batch| batch.unfinished += 1);
-        self.owned.extend(plan.owner.map(|owner| (owner, record.id)));
-        plan.owner.into_iter().for_each(|owner| self.watch_process(owner));
+        if let Some(place) = plan.spool {
+            *self.spools.entry(place.file).or_default() += 1;
+        }
+        if let Some(batch) = task.entry.batch().and_then(|call| self.batches.get_mut(&call)) {
+            batch.unfinished += 1;
+        }
+        if let Some(owner) = plan.owner {
+            self.owned.insert((owner, record.id));
+            self.watch_process(owner);
+        }
         let id = record.id;
         self.tasks.insert(id, task);
         self.revise(id);
@@ -334,7 +338,9 @@ impl Core {
         match self.spools.get_mut(&file) {
             Some(users @ 2..) => {
                 *users -= 1;
-                self.journal.spent_lines.extend(place.private_bytes.map(|_| place));
+                if place.private_bytes.is_some() {
+                    self.journal.spent_lines.push(place);
+                }
             }
             _ => self.journal.spent_spools(self.spools.remove(&file).map(|_| file)),
         }

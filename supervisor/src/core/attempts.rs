@@ -39,7 +39,6 @@ impl Core {
         let Some(attempt) = task.entry.attempt() else { return };
         let order = match (&attempt.stop, attempt.contact) {
             (_, Contact::Lost { .. }) | (None, Contact::Uncleared) => return,
-
             (Some(stop), _) => {
                 Order::Stop { verdict: stop.verdict.clone(), grace: stop.grace_left(self.now.tick) }
             }
@@ -141,11 +140,15 @@ impl Core {
             self.journal.hurry();
         }
         let run = record.run_id();
-        events.into_iter().for_each(|(at, kind)| self.journal.event(at, run, kind));
+        for (at, kind) in events {
+            self.journal.event(at, run, kind);
+        }
         let confirmed: Vec<_> =
             task.messages.extract_if(.., |(call, ..)| report.messages_received.contains(call)).collect();
         let unread = if report.takes_no_messages { std::mem::take(&mut task.messages) } else { Vec::new() };
-        confirmed.into_iter().for_each(|(_, conn, _)| self.reply(conn, Reply::Done));
+        for (_, conn, _) in confirmed {
+            self.reply(conn, Reply::Done);
+        }
         for (_, conn, _) in unread {
             self.refuse(
                 conn,
@@ -226,14 +229,16 @@ impl Core {
         match remains {
             Remains::EndFile(mut ending) => {
                 if ending.untouched && lost.reason == Reason::SupervisorLost {
-                    (ending.untouched, ending.failure) = (false, Some(lost));
+                    ending.untouched = false;
+                    ending.failure = Some(lost);
                 }
                 self.take_ending(id, ending);
             }
             Remains::Salvage(salvage) => {
                 let logged = &salvage.report.tally;
                 if logged.output_bytes >= tally.output_bytes {
-                    (tally.output_bytes, tally.dropped_bytes) = (logged.output_bytes, logged.dropped_bytes);
+                    tally.output_bytes = logged.output_bytes;
+                    tally.dropped_bytes = logged.dropped_bytes;
                 }
                 let stopped_by = (!untouched && lost.reason == Reason::SessionGone).then_some(Step::Kill);
                 self.after_attempt(

@@ -73,7 +73,9 @@ impl Core {
         for (id, verdict) in overspent {
             self.stop(id, &verdict, None);
         }
-        batches.into_iter().for_each(|call| self.charge_batch(call, spent));
+        for call in batches {
+            self.charge_batch(call, spent);
+        }
     }
 
     fn charge_batch(&mut self, call: CallId, spent: Usage) {

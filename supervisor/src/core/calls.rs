@@ -40,7 +40,6 @@ pub enum Waiting {
     Join,
     /// For something to join, or for nothing to be owed.
     Finish,
-
     Output(TaskId, u64),
 }
 
@@ -60,7 +59,9 @@ impl Core {
             watch: None,
             to_repeat: Vec::new(),
         });
-        (conn.caller, conn.waiting, conn.out_of_time) = (caller.clone(), Some(Waiting::Elsewhere), false);
+        conn.caller = caller.clone();
+        conn.waiting = Some(Waiting::Elsewhere);
+        conn.out_of_time = false;
         if let Ask::Control(Control::Join { .. }, _) = ask {
             self.begin_join(&caller, is_first);
         }
@@ -95,7 +96,9 @@ impl Core {
     }
 
     pub(super) fn recall(&mut self, id: ConnId, query: Query) {
-        self.conns.entry(id).and_modify(|conn| conn.recalling = true);
+        if let Some(conn) = self.conns.get_mut(&id) {
+            conn.recalling = true;
+        }
         self.effects.push(Effect::Recall(id, query));
     }
 
@@ -130,7 +133,9 @@ impl Core {
                 return self.tell_watchers(task);
             }
         };
-        outcome.unwrap_or_else(|error| self.refuse(caller.conn, error));
+        if let Err(error) = outcome {
+            self.refuse(caller.conn, error);
+        }
     }
 
     fn control(
@@ -162,11 +167,8 @@ impl Core {
                 self.reply_once_stored(conn, Reply::Watching(runs));
             }
             Control::Next { timeout, most } => {
-                self.wait(
-                    conn,
-                    Waiting::Next { most: (most as usize).clamp(1, MAX_RESULTS_IN_REPLY) },
-                    timeout,
-                );
+                let most = (most as usize).clamp(1, MAX_RESULTS_IN_REPLY);
+                self.wait(conn, Waiting::Next { most }, timeout);
                 self.serve_next(conn, None);
             }
             Control::Join { timeout } => {
@@ -185,7 +187,10 @@ impl Core {
                 self.set_limits(task, &limits)?;
                 self.reply_once_stored(conn, Reply::Done);
             }
-            Control::EndTurn => self.end_turn(caller).map(|reply| self.reply_once_stored(conn, reply))?,
+            Control::EndTurn => {
+                let reply = self.end_turn(caller)?;
+                self.reply_once_stored(conn, reply);
+            }
             Control::FinishTurn { timeout } => {
                 self.wait(conn, Waiting::Finish, Some(timeout));
                 self.joins.insert((caller.own_session(), conn));
@@ -198,14 +203,17 @@ impl Core {
                 self.reply(conn, Reply::Done);
             }
             Control::BeginRequest(id) => self.begin_request(caller, id)?,
-            Control::FindSession { thread, hosts } => self
-                .reply(conn, self.find_session(caller, thread, &hosts).map_or(Reply::Done, Reply::Session)),
+            Control::FindSession { thread, hosts } => {
+                let found = self.find_session(caller, thread, &hosts);
+                self.reply(conn, found.map_or(Reply::Done, Reply::Session));
+            }
             Control::OpenSession => {
-                self.own_session(caller).map(|reply| self.reply_once_stored(conn, reply))?
+                let reply = self.open_owned_session(caller)?;
+                self.reply_once_stored(conn, reply);
             }
             Control::EndSession { name, owner_died } => {
-                self.end_session(caller, &name, owner_died)
-                    .map(|reply| self.reply_once_stored(conn, reply))?;
+                let reply = self.end_session(caller, &name, owner_died)?;
+                self.reply_once_stored(conn, reply);
             }
             Control::Sessions => self.reply(conn, Reply::Sessions(self.list_sessions(caller))),
             Control::Metrics => self.reply(conn, Reply::Metrics(self.metrics(caller)?)),
@@ -244,7 +252,9 @@ impl Core {
     }
 
     pub(super) fn wait(&mut self, id: ConnId, waiting: Waiting, timeout: Option<Duration>) {
-        self.conns.entry(id).and_modify(|conn| conn.waiting = Some(waiting));
+        if let Some(conn) = self.conns.get_mut(&id) {
+            conn.waiting = Some(waiting);
+        }
         self.timers.set(Timer::Call(id), timeout.map(|timeout| self.now.tick + timeout));
     }
 
@@ -255,7 +265,6 @@ impl Core {
             Some(Waiting::Start(only)) => self.reply(id, Reply::Accepted(vec![only])),
             Some(Waiting::Join) => self.serve_join(id, None),
             Some(Waiting::Finish) => self.serve_finish(id),
-
             _ => self.serve_next(id, None),
         }
     }
@@ -301,7 +310,9 @@ impl Core {
         let mut conn = self.conns.remove(&id)?;
         let followed = if let Some(Waiting::Output(task, _)) = conn.waiting { Some(task) } else { None };
         for task in conn.watch.iter().flat_map(|watch| &watch.awaited).map(|run| run.task).chain(followed) {
-            self.tasks.entry(task).and_modify(|task| task.watchers.retain(|watcher| *watcher != id));
+            if let Some(task) = self.tasks.get_mut(&task) {
+                task.watchers.retain(|watcher| *watcher != id);
+            }
         }
         self.discard(conn.waiting.take());
         // The same call may be back on another connection already.

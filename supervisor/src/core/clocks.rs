@@ -137,7 +137,6 @@ impl Core {
                     run(Kind::WorkerSilent, Some(heard));
                     let grace = stop.grace.unwrap_or_default();
                     let slack = LADDER_SLACK + if attempt.killing { KILL_PATIENCE } else { Duration::ZERO };
-
                     clocks.push(Running {
                         until: stop.at + grace + slack,
                         kind: Kind::LadderStuck,

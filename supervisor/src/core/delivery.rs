@@ -48,7 +48,9 @@ impl Core {
         {
             self.ledger.insert(run, Debt { reader: Some(caller.reader()), ..debt });
             self.journal.debt(run);
-            caller.process.into_iter().for_each(|process| self.watch_process(process));
+            if let Some(process) = caller.process {
+                self.watch_process(process);
+            }
         }
     }
 
@@ -71,7 +73,9 @@ impl Core {
             self.ledger.insert(run, Debt { reader: None, ..debt });
             self.journal.debt(run);
         }
-        sessions.iter().for_each(|session| self.serve_joins(session));
+        for session in &sessions {
+            self.serve_joins(session);
+        }
     }
 
     /// The run's end is stored, so all may know of it.
@@ -116,10 +120,8 @@ impl Core {
 
     pub(super) fn begin_join(&mut self, caller: &Caller, is_first_on_connection: bool) {
         // What an earlier supervisor set aside for this call may never have arrived.
-        let again =
-            is_first_on_connection.then(|| self.ledger.claimed_by(|reader| *reader == caller.reader()));
-        if let Some((conn, again)) = self.conns.get_mut(&caller.conn).zip(again) {
-            conn.to_repeat = again;
+        if is_first_on_connection && let Some(conn) = self.conns.get_mut(&caller.conn) {
+            conn.to_repeat = self.ledger.claimed_by(|reader| *reader == caller.reader());
         }
         self.note_joining(&caller.own_session());
         self.joins.insert((caller.own_session(), caller.conn));

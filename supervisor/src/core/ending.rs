@@ -13,11 +13,13 @@ use super::{Core, Effect, Entry, State};
 /// The event that says so, unless the record does already.
 pub(super) fn show_stopping(record: &mut Record, verdict: &Verdict) -> Option<EventKind> {
     let Verdict { reason, message } = verdict.clone();
-    (record.status != Status::Stopping).then(|| {
-        (record.status, record.reason, record.message) =
-            (Status::Stopping, Some(reason), Some(message.clone()));
-        EventKind::Stopping { reason, message }
-    })
+    if record.status == Status::Stopping {
+        return None;
+    }
+    record.status = Status::Stopping;
+    record.reason = Some(reason);
+    record.message = Some(message.clone());
+    Some(EventKind::Stopping { reason, message })
 }
 
 impl Core {
@@ -40,17 +42,25 @@ impl Core {
                 self.close(id, Some(verdict.clone()), ending);
                 return true;
             }
-            State::Closing { stop, .. } => stop.is_none() && stop.replace(verdict.clone()).is_none(),
+            State::Closing { stop: Some(_), .. } => false,
+            State::Closing { stop, .. } => {
+                *stop = Some(verdict.clone());
+                true
+            }
             State::Held(attempt) => match &mut attempt.stop {
                 Some(stop) if grace.is_some() && grace < stop.grace_left(now) => {
-                    (stop.at, stop.grace) = (now, own_grace);
+                    stop.at = now;
+                    stop.grace = own_grace;
                     false
                 }
                 Some(_) => return false,
-                none => none.replace(Stop { verdict: verdict.clone(), at: now, grace: own_grace }).is_none(),
+                None => {
+                    attempt.stop = Some(Stop { verdict: verdict.clone(), at: now, grace: own_grace });
+                    true
+                }
             },
         };
-        if let Some(event) = is_first.then(|| show_stopping(&mut entry.record, verdict)).flatten() {
+        if is_first && let Some(event) = show_stopping(&mut entry.record, verdict) {
             self.journal.event(self.now.wall, entry.record.run_id(), event);
         }
         // The order goes out now; it does not wait for this to be stored.
@@ -166,14 +176,23 @@ impl Core {
         self.journal.then(Then::Announce(run));
         task.end = Some(End { task: Task { record, result: Some(ending.result) }, announced: false }.into());
         task.streams.clear();
-        self.effects.extend(task.entry.record.sandbox.then_some(Effect::RemoveScratch(run)));
+        if task.entry.record.sandbox {
+            self.effects.push(Effect::RemoveScratch(run));
+        }
         let (spool, batch) = (task.entry.plan.spool.take(), task.entry.batch());
-        spool.into_iter().for_each(|place| self.release_spool(place));
-        batch.into_iter().for_each(|call| self.leave_batch(call));
+        if let Some(place) = spool {
+            self.release_spool(place);
+        }
+        if let Some(call) = batch {
+            self.leave_batch(call);
+        }
         self.leave_session(&session, id);
-        if let Some(own) = Some(SessionName::of_task(id)).filter(|own| self.sessions.contains_key(own)) {
+        let own = SessionName::of_task(id);
+        if self.sessions.contains_key(&own) {
             self.forget_session(&own);
         }
-        parent.into_iter().for_each(|parent| self.finish(parent));
+        if let Some(parent) = parent {
+            self.finish(parent);
+        }
     }
 }

@@ -71,7 +71,8 @@ impl Core {
         if !(hosted.hosts.insert(host) | hosted.servers.insert(server)) {
             return self.reply(caller.conn, Reply::Done);
         }
-        [host, server].into_iter().for_each(|process| self.watch_process(process));
+        self.watch_process(host);
+        self.watch_process(server);
         self.journal.session(name);
         self.reply_once_stored(caller.conn, Reply::Done);
     }
@@ -106,14 +107,18 @@ impl Core {
             .filter_map(|(name, hosted)| Some((hosted.unserved_since? + patience, name.clone())));
         let (due, later): (Vec<_>, Vec<_>) = unserved.partition(|(until, _)| *until <= self.now.tick);
         self.timers.set(Timer::Unserved, later.into_iter().map(|(until, _)| until).min());
-        due.iter().for_each(|(_, name)| self.end_hosting(name, &verdict));
+        for (_, name) in &due {
+            self.end_hosting(name, &verdict);
+        }
     }
 
     /// A session that `session run` owns ends with that program instead.
     fn end_hosting(&mut self, name: &SessionName, verdict: &Verdict) {
         match self.sessions.get_mut(name).filter(|session| session.state.owner.is_some()) {
             Some(session) => session.state.hosted = None,
-            None => drop(self.close_session(name, verdict)),
+            None => {
+                self.close_session(name, verdict);
+            }
         }
     }
 
@@ -121,18 +126,21 @@ impl Core {
         for (name, hosted) in
             self.hosted().map(|(name, hosted)| (name.clone(), hosted.clone())).collect::<Vec<_>>()
         {
-            match after_reboot {
-                true => self.end_hosting(&name, &rebooted()),
-                false => hosted
-                    .hosts
-                    .into_iter()
-                    .chain(hosted.servers)
-                    .for_each(|process| self.watch_process(process)),
+            if after_reboot {
+                self.end_hosting(&name, &rebooted());
+            } else {
+                for process in hosted.hosts.into_iter().chain(hosted.servers) {
+                    self.watch_process(process);
+                }
             }
         }
         // A new server may have been waiting for this supervisor all the while.
         let now = self.now.tick;
-        self.change_hosted(|hosted| hosted.unserved_since.as_mut().map(|since| *since = now).is_some());
+        self.change_hosted(|hosted| {
+            let Some(since) = &mut hosted.unserved_since else { return false };
+            *since = now;
+            true
+        });
         self.end_unserved();
     }
 

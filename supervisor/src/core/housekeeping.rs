@@ -62,7 +62,9 @@ impl Core {
     }
 
     pub(super) fn pruned(&mut self, pruned: Pruned) {
-        pruned.removed.into_iter().for_each(|run| self.cancel_debt(run));
+        for run in pruned.removed {
+            self.cancel_debt(run);
+        }
         let expiry = pruned
             .oldest
             .zip(self.settings.limits.duration(Key::Retention))
@@ -72,7 +74,9 @@ impl Core {
         } else {
             expiry.map(|at| at.since(self.now.wall) + PRUNE_DELAY)
         };
-        next.into_iter().for_each(|wait| self.timers.no_later_than(Timer::Prune, self.now.tick + wait));
+        if let Some(wait) = next {
+            self.timers.no_later_than(Timer::Prune, self.now.tick + wait);
+        }
     }
 
     /// Stops every task and then leaves. Asked again, it allows no more grace.

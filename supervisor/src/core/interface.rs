@@ -108,7 +108,6 @@ pub struct Admission {
     pub drafts: Vec<Draft>,
     pub foreground: bool,
     pub is_tool_call: bool,
-
     pub batch: Option<Batch>,
     pub streams: Vec<OwnedFd>,
 }

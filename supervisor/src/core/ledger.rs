@@ -70,7 +70,9 @@ impl Ledger {
         }
         let debt = self.debts.remove(&run)?;
         unlist(&mut self.by_place, debt.place(), run);
-        debt.reader.into_iter().for_each(|reader| unlist(&mut self.by_reader, reader, run));
+        if let Some(reader) = debt.reader {
+            unlist(&mut self.by_reader, reader, run);
+        }
         Some(debt)
     }
 

@@ -91,7 +91,9 @@ impl Slots {
     pub fn free(&mut self, lane: &Lane) {
         match self.0.get_mut(lane) {
             Some(count @ 2..) => *count -= 1,
-            _ => drop(self.0.remove(lane)),
+            _ => {
+                self.0.remove(lane);
+            }
         }
     }
 
@@ -196,7 +198,9 @@ impl Core {
     pub(super) fn occupy(&mut self, id: TaskId) {
         let Some(lane) = self.tasks.get(&id).map(|task| self.lane(&task.entry)) else { return };
         self.queue.slots.take(lane.clone());
-        self.tasks.entry(id).and_modify(|task| task.slot = Some(lane));
+        if let Some(task) = self.tasks.get_mut(&id) {
+            task.slot = Some(lane);
+        }
     }
 
     /// The one place where a start is granted. A task that was stopped has left its lane.

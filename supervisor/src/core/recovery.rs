@@ -61,10 +61,9 @@ impl Core {
         }
         for (run, debt) in stored.debts {
             let reader = debt.reader.filter(|_| !stored.rebooted);
-            reader
-                .and_then(|reader| reader.process)
-                .into_iter()
-                .for_each(|process| core.watch_process(process));
+            if let Some(process) = reader.and_then(|reader| reader.process) {
+                core.watch_process(process);
+            }
             let is_due = core.in_memory(run.into()).is_none();
             if reader != debt.reader {
                 core.journal.debt(run);
@@ -97,20 +96,22 @@ impl Core {
         let (now, run, pool) = (self.now, entry.record.run_id(), entry.plan.pool());
         match &mut entry.state {
             // Whoever queued it is gone, and its files may not have reached the disk.
-            State::Pending { .. } if after_reboot => drop(self.stop(id, &rebooted(), None)),
+            State::Pending { .. } if after_reboot => {
+                self.stop(id, &rebooted(), None);
+            }
             State::Pending { since, not_before, .. } => {
                 *since = now.tick;
-                not_before
-                    .filter(|until| *until > now.tick)
-                    .into_iter()
-                    .for_each(|until| self.pause(pool.clone(), until));
+                if let Some(until) = not_before.filter(|until| *until > now.tick) {
+                    self.pause(pool, until);
+                }
                 self.enqueue(id);
             }
             State::Held(attempt) => {
                 attempt.contact = Contact::Sought(now.tick);
                 // The worker may never have got the order, so its time to obey starts now.
                 if let Some(stop) = &mut attempt.stop {
-                    (stop.grace, stop.at) = (stop.grace_left(now.tick), now.tick);
+                    stop.grace = stop.grace_left(now.tick);
+                    stop.at = now.tick;
                 }
                 let worker = attempt.worker;
                 self.staff.put_on(worker, id);

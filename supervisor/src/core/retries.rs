@@ -36,7 +36,8 @@ impl Entry {
     fn turn_to(&mut self, candidate: usize) {
         let plan = &mut self.plan;
         if std::mem::replace(&mut plan.candidate, candidate) != candidate {
-            (plan.checkpoint, plan.has_checkpointed) = (None, false);
+            plan.checkpoint = None;
+            plan.has_checkpointed = false;
         }
         let next = self.candidate().cloned().map(|next| (next.role, next.model));
         (self.record.role, self.record.model) = next.unwrap_or_default();
@@ -104,7 +105,9 @@ impl Core {
             not_before: None,
             earlier: std::mem::take(&mut ending.result),
         };
-        (entry.record.status, entry.record.pid, entry.record.worker_pid) = (Status::Pending, None, None);
+        entry.record.status = Status::Pending;
+        entry.record.pid = None;
+        entry.record.worker_pid = None;
         prepare(entry);
         self.journal.task(id);
         self.enqueue(id);

@@ -68,11 +68,12 @@ impl Core {
         let state = SessionState { turn: 1, opened_at: now, ..SessionState::default() };
         let session =
             self.sessions.entry(name.clone()).or_insert(Session { state, unfinished: BTreeSet::new() });
-        (session.state.used_at, session.state.closed) = (now, false);
+        session.state.used_at = now;
+        session.state.closed = false;
         session
     }
 
-    pub(super) fn own_session(&mut self, caller: &Caller) -> Result<Reply> {
+    pub(super) fn open_owned_session(&mut self, caller: &Caller) -> Result<Reply> {
         let name = caller.own_session();
         if caller.inside.is_none() && name.task().is_none() {
             let state = &mut self.open_session(&name).state;
@@ -84,7 +85,9 @@ impl Core {
                 )));
             }
             state.owner = caller.process;
-            caller.process.into_iter().for_each(|owner| self.watch_process(owner));
+            if let Some(owner) = caller.process {
+                self.watch_process(owner);
+            }
             self.journal.session(name.clone());
         }
         Ok(Reply::Session(name))
@@ -104,8 +107,9 @@ impl Core {
         let verdict = Reason::TurnEnded.because(format!("Turn {turn} of its session ended before it did."));
         let cancelled = self.cancel_tasks(&name, &verdict, Some(Scope::Turn));
         let state = &mut self.open_session(&name).state;
-        (state.turn, state.last_end, state.calls_to_join) =
-            (turn + 1, Some((caller.call, cancelled.clone())), 0);
+        state.turn = turn + 1;
+        state.last_end = Some((caller.call, cancelled.clone()));
+        state.calls_to_join = 0;
         self.journal.session(name);
         Ok(Reply::TurnEnded(TurnEnd { turn, cancelled }))
     }
@@ -166,7 +170,6 @@ impl Core {
 
     fn write_off(&mut self, name: &SessionName) {
         self.dismiss_finishers(name);
-
         for run in self.ledger.all_of(name) {
             self.ledger.remove(run);
             self.journal.debt(run);

@@ -186,6 +186,8 @@ impl Core {
 
     pub(super) fn retire(&mut self, process: ProcessId) {
         self.staff.idle.retain(|worker| worker.process != process);
-        self.staff.finishing.iter_mut().for_each(|(worker, reusable)| *reusable &= worker.process != process);
+        for (worker, reusable) in &mut self.staff.finishing {
+            *reusable &= worker.process != process;
+        }
     }
 }

@@ -128,7 +128,8 @@ impl Core {
             }
             return;
         }
-        (journal.urgent, journal.lazy) = (false, false);
+        journal.urgent = false;
+        journal.lazy = false;
         self.timers.set(Timer::Commit, None);
         let next = std::mem::take(&mut journal.next);
         let changes = Changes {
@@ -201,12 +202,17 @@ impl Core {
     fn refuse_start(&mut self, conn: ConnId, created: Vec<RunId>, error: &Error) {
         self.refuse(conn, error.clone());
         let all: BTreeSet<_> = created.into_iter().collect();
-        all.iter().for_each(|run| self.revoke(*run, error));
+        for run in &all {
+            self.revoke(*run, error);
+        }
         let next = &mut self.journal.next;
         next.events.retain(|(_, run, _)| !all.contains(run));
         next.then.retain(|then| !matches!(then, Then::Announce(run) if all.contains(run)));
         // Another call may have found one of them by its key meanwhile, and falls with it.
-        let found_one = |then: &mut Then| matches!(then, Then::Accept { accepted, .. } if accepted.iter().any(|each| all.contains(&each.run)));
+        let found_one = |then: &mut Then| match then {
+            Then::Accept { accepted, .. } => accepted.iter().any(|each| all.contains(&each.run)),
+            _ => false,
+        };
         for then in next.then.extract_if(.., found_one).collect::<Vec<_>>() {
             if let Then::Accept { conn, created, .. } = then {
                 self.refuse_start(conn, created, error);
@@ -243,7 +249,9 @@ impl Core {
 
     fn evict(&mut self, id: TaskId) {
         let Some(Entry { record, plan, .. }) = self.tasks.remove(&id).map(|task| task.entry) else { return };
-        plan.owner.map(|owner| self.owned.remove(&(owner, id)));
+        if let Some(owner) = plan.owner {
+            self.owned.remove(&(owner, id));
+        }
         if let Some(key) =
             record.key.map(|key| (record.session, key)).filter(|key| self.keys.get(key) == Some(&id))
         {

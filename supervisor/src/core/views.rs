@@ -107,7 +107,9 @@ impl Core {
 
     pub(super) fn revise(&mut self, id: TaskId) {
         self.revision += 1;
-        self.tasks.entry(id).and_modify(|task| task.revision = self.revision);
+        if let Some(task) = self.tasks.get_mut(&id) {
+            task.revision = self.revision;
+        }
     }
 
     pub fn revision(&self) -> u64 {
@@ -161,8 +163,9 @@ impl Core {
             is_storage_failing: self.journal.is_failing(),
             ..self.ended.clone()
         };
-        let unfinished = self.tasks.values().filter(|task| task.end.is_none());
-        unfinished.for_each(|task| metrics.count(&task.entry.record, self.now.wall));
+        for task in self.tasks.values().filter(|task| task.end.is_none()) {
+            metrics.count(&task.entry.record, self.now.wall);
+        }
         Ok(metrics)
     }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::os::fd::OwnedFd;
 use std::time::Duration;
+
 use subvisor_protocol::messages::{Accepted, Reply, Until};
 use subvisor_protocol::{RunId, Status, Task, TaskId};
 
@@ -30,8 +31,8 @@ impl Core {
         until: Until,
         mut streams: Vec<OwnedFd>,
     ) {
-        let (mut watch, mut seen) =
-            (Watch { until, awaited: BTreeSet::new(), ready: VecDeque::new() }, BTreeSet::new());
+        let mut watch = Watch { until, awaited: BTreeSet::new(), ready: VecDeque::new() };
+        let mut seen = BTreeSet::new();
         for run in runs.into_iter().filter(|run| seen.insert(*run)) {
             if until == Until::Delivered {
                 self.claim(caller, run);
@@ -53,7 +54,9 @@ impl Core {
                 self.enqueue(run.task);
             }
         }
-        self.conns.entry(caller.conn).and_modify(|conn| conn.watch = Some(watch));
+        if let Some(conn) = self.conns.get_mut(&caller.conn) {
+            conn.watch = Some(watch);
+        }
     }
 
     /// The tasks are stored.
@@ -103,7 +106,9 @@ impl Core {
                 _ => {}
             }
         }
-        self.tasks.entry(id).and_modify(|task| task.watchers.extend(still_waiting));
+        if let Some(task) = self.tasks.get_mut(&id) {
+            task.watchers.extend(still_waiting);
+        }
     }
 
     pub(super) fn serve_next(&mut self, id: ConnId, rows: Option<Vec<Row>>) {

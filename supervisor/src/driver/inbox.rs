@@ -46,7 +46,9 @@ impl Handle {
 
     pub async fn inspect<T: Send + 'static>(&self, look: impl FnOnce(&Core) -> T + Send + 'static) -> T {
         self.request(|answer: oneshot::Sender<T>| {
-            Message::Inspect(Box::new(|core| drop(answer.send(look(core)))))
+            Message::Inspect(Box::new(|core| {
+                let _ = answer.send(look(core));
+            }))
         })
         .await
     }
@@ -68,7 +70,9 @@ impl Handle {
     /// Posted from the store's thread, so the core hears of its jobs in the order in which they ran.
     pub(super) fn on_store(&self, job: impl FnOnce(&mut Store) -> Input + Send + 'static) {
         let post = self.post.clone();
-        self.store.post(move |store| drop(post.send(Message::Input(job(store)))));
+        self.store.post(move |store| {
+            let _ = post.send(Message::Input(job(store)));
+        });
     }
 
     pub(super) fn send(&self, message: Message) {

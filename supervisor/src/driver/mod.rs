@@ -98,12 +98,14 @@ impl Driver {
             }
             publish(&self.revision, self.core.revision());
             match self.clock.plan_sleep(self.core.deadline(), self.core.has_tasks()) {
-                None => drop(self.inbox.recv_many(&mut messages, ROUND).await),
+                None => {
+                    self.inbox.recv_many(&mut messages, ROUND).await;
+                }
                 Some(Duration::ZERO) => {
                     messages.extend(std::iter::from_fn(|| self.inbox.try_recv().ok()).take(ROUND))
                 }
                 Some(sleep) => {
-                    drop(tokio::time::timeout(sleep, self.inbox.recv_many(&mut messages, ROUND)).await)
+                    let _ = tokio::time::timeout(sleep, self.inbox.recv_many(&mut messages, ROUND)).await;
                 }
             }
             let now = self.now();
@@ -133,7 +135,9 @@ impl Driver {
         let left_out = self.clock.left_out();
         if left_out != before {
             tracing::info!(gap = ?(left_out - before), "stood still; no clock counts that time");
-            self.handle.store.post(move |store| drop(store.remember_standstill(left_out)));
+            self.handle.store.post(move |store| {
+                let _ = store.remember_standstill(left_out);
+            });
         }
         now
     }
@@ -161,7 +165,9 @@ impl Driver {
                 self.refresh_config(now);
                 let _ = answer.send(self.config.current.clone());
             }
-            Message::Linked(worker, orders) => drop(self.links.insert(worker, orders)),
+            Message::Linked(worker, orders) => {
+                self.links.insert(worker, orders);
+            }
             // The worker may be back on a new link already.
             Message::Unlinked(worker)
                 if self.links.get(&worker).is_some_and(|orders| !orders.is_closed()) => {}
@@ -176,19 +182,26 @@ impl Driver {
 
     /// True when it is time to exit.
     async fn carry_out_effects(&mut self) -> bool {
-        let (mut gave_orders, mut effects) = (false, self.core.effects());
+        let mut gave_orders = false;
+        let mut effects = self.core.effects();
         // Nobody waits for these, so they must not delay what somebody does wait for.
         effects.sort_by_key(|effect| matches!(effect, Effect::Watch(_)));
         for effect in effects {
             let handle = &self.handle;
             match effect {
                 Effect::Answer(conn, answer) => {
-                    drop(self.answers.remove(&conn).map(|waiting| waiting.send(answer)))
+                    if let Some(waiting) = self.answers.remove(&conn) {
+                        let _ = waiting.send(answer);
+                    }
                 }
-                Effect::Hire => drop(tokio::spawn(self.nursery.clone().hire(handle.clone()))),
+                Effect::Hire => {
+                    tokio::spawn(self.nursery.clone().hire(handle.clone()));
+                }
                 Effect::Order(worker, order, fds) => {
                     gave_orders = true;
-                    let _ = self.links.get(&worker).map(|orders| orders.send((order, fds)));
+                    if let Some(orders) = self.links.get(&worker) {
+                        let _ = orders.send((order, fds));
+                    }
                 }
                 Effect::Watch(process) => {
                     let handle = handle.clone();

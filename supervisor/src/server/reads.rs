@@ -117,9 +117,9 @@ pub async fn show(handle: &Handle, caller: &Caller, target: Target) -> Result<Re
         None => Vec::new(),
     };
     let record = &mut row.entry.record;
-    processes::load(&processes, record.cpu_ms.unwrap_or(0))
-        .into_iter()
-        .for_each(|load| record.set_load(load));
+    if let Some(load) = processes::load(&processes, record.cpu_ms.unwrap_or(0)) {
+        record.set_load(load);
+    }
     processes.truncate(PROCESSES_SHOWN);
     let limits = row.entry.plan.limits.clone();
     Ok(Reply::Detail(Detail { task: row.into(), limits, deadline, timeline, processes }.into()))

@@ -69,7 +69,9 @@ impl Store {
     }
 
     fn migrate(&mut self, from: u32) -> rusqlite::Result<()> {
-        MIGRATIONS[from as usize..].iter().try_for_each(|migration| self.db.execute_batch(migration))?;
+        for migration in &MIGRATIONS[from as usize..] {
+            self.db.execute_batch(migration)?;
+        }
         if from == 0 {
             self.db.pragma_update(None, "application_id", APPLICATION_ID)?;
             self.set_meta("first_id", TaskId::first())?;

@@ -21,9 +21,9 @@ pub fn remove_scratches(home: &Home, unfinished: &[Entry]) {
         folder.file_stem().and_then(|name| name.to_str()?.parse::<TaskId>().ok()).is_some()
     };
     let folders = fs::read_dir(home.scratches()).into_iter().flatten().flatten().map(|folder| folder.path());
-    folders
-        .filter(|folder| is_ours(folder) && !wanted.contains(folder))
-        .for_each(|stray| drop(subvisor_worker::os::remove_tree(&stray)));
+    for stray in folders.filter(|folder| is_ours(folder) && !wanted.contains(folder)) {
+        let _ = subvisor_worker::os::remove_tree(&stray);
+    }
 }
 
 impl Store {

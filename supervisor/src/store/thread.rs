@@ -51,7 +51,9 @@ impl StoreHandle {
         job: impl FnOnce(&mut Store) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (done, value) = oneshot::channel();
-        self.post(move |store| drop(done.send(job(store))));
+        self.post(move |store| {
+            let _ = done.send(job(store));
+        });
         match value.await {
             Ok(value) => value,
             // The store is closed. The client will ask the next supervisor.

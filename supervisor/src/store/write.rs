@@ -44,7 +44,9 @@ impl Store {
     }
 
     fn apply(&mut self, changes: &Changes) -> rusqlite::Result<()> {
-        changes.rows.iter().try_for_each(|row| self.put(row))?;
+        for row in &changes.rows {
+            self.put(row)?;
+        }
         for (at, run, kind) in &changes.events {
             self.execute(
                 "INSERT INTO events VALUES (?, ?, ?, ?, ?)",

@@ -108,7 +108,9 @@ impl App {
             }
             // Rows move only with the tick, so that they can be read.
             News::Survey(Update::Changed(tasks)) => {
-                tasks.into_iter().for_each(|vitals| self.board.update(vitals, self.now));
+                for vitals in tasks {
+                    self.board.update(vitals, self.now);
+                }
                 self.select(self.selected_id());
             }
             News::Survey(Update::Disconnected) => {
@@ -116,7 +118,9 @@ impl App {
             }
             News::Trouble(why) => self.lose_touch(why),
             News::Loads(loads) => {
-                loads.into_iter().for_each(|(id, load)| self.board.sample(id, load, self.now))
+                for (id, load) in loads {
+                    self.board.sample(id, load, self.now);
+                }
             }
             News::Transcript(subject, piece) if Some(subject) == self.subject => self.transcript.take(piece),
             News::Transcript(..) => {}
@@ -158,7 +162,8 @@ impl App {
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Effect> {
-        (self.is_attended, self.notice) = (true, None);
+        self.is_attended = true;
+        self.notice = None;
         let is_control = key.modifiers.contains(KeyModifiers::CONTROL);
         match (&mut self.mode, key.code) {
             (_, KeyCode::Char('c')) if is_control => return Some(Effect::Quit),
@@ -216,7 +221,8 @@ impl App {
     }
 
     fn zoom(&mut self, is_zoomed: bool) {
-        (self.is_zoomed, self.transcript.scrolled) = (is_zoomed && self.subject.is_some(), 0);
+        self.is_zoomed = is_zoomed && self.subject.is_some();
+        self.transcript.scrolled = 0;
     }
 
     fn go(&mut self, lines: isize) {

@@ -135,7 +135,9 @@ fn extended(key: Key, limit: Duration, by: &str) -> Result<(Key, Amount)> {
 /// Applies a key to a line that is being typed.
 pub fn edit(line: &mut String, key: KeyEvent) {
     match (key.code, key.modifiers.contains(KeyModifiers::CONTROL)) {
-        (KeyCode::Backspace, _) | (KeyCode::Char('h'), true) => drop(line.pop()),
+        (KeyCode::Backspace, _) | (KeyCode::Char('h'), true) => {
+            line.pop();
+        }
         (KeyCode::Char('u' | 'w'), true) => line.clear(),
         (KeyCode::Char(c), false) => append(line, c.encode_utf8(&mut [0; 4])),
         _ => {}

@@ -67,7 +67,8 @@ pub async fn run(client: &Client, arrangement: Arrangement, has_colour: bool) ->
             () = sleep_until(due.unwrap_or(drawn)), if due.is_some() => {
                 screen.draw(|frame| view::draw(frame, &mut app, has_colour))?;
                 feeds.attend(app.interest());
-                (drawn, due) = (Instant::now(), None);
+                drawn = Instant::now();
+                due = None;
             }
             _ = ticks.tick() => {
                 app.tick(Timestamp::now());

@@ -47,10 +47,16 @@ pub struct Transcript {
 impl Transcript {
     pub fn take(&mut self, piece: Piece) {
         match piece {
-            Piece::Events(events) => events.into_iter().for_each(|event| self.event(event)),
+            Piece::Events(events) => {
+                for event in events {
+                    self.event(event);
+                }
+            }
             Piece::Output { is_stderr, follows_gap, text } => {
                 if follows_gap {
-                    self.lines.iter_mut().for_each(|line| line.is_open = false);
+                    for line in &mut self.lines {
+                        line.is_open = false;
+                    }
                     self.push(None, Tone::Note, "…");
                 }
                 self.output(if is_stderr { Tone::Stderr } else { Tone::Text }, &text);
@@ -81,7 +87,9 @@ impl Transcript {
         let mut lines = text.lines().filter(|line| !line.trim().is_empty());
         match tone {
             Tone::Text => {
-                lines.enumerate().for_each(|(n, line)| self.push((n == 0).then_some(at), tone, line))
+                for (n, line) in lines.enumerate() {
+                    self.push((n == 0).then_some(at), tone, line);
+                }
             }
             Tone::Result if text.trim() == "←" => {}
             // A call or its result gets one line, or a file that was read would hide all else.
@@ -99,7 +107,9 @@ impl Transcript {
             // A progress bar draws over itself.
             let start = line.trim_end_matches(['\r', '\n']).rfind('\r').map_or(0, |at| at + 1);
             self.push(None, tone, &line[start..]);
-            self.lines.back_mut().into_iter().for_each(|line| line.is_open = !part.ends_with('\n'));
+            if let Some(line) = self.lines.back_mut() {
+                line.is_open = !part.ends_with('\n');
+            }
         }
     }
 

@@ -68,9 +68,9 @@ pub fn make(git: &Git, worktree: &Worktree, subfolder: &str) -> Result<()> {
         settle().map_err(unusable)?;
     }
     // A repository that keeps its branches in a table has no such folders.
-    worktree.branch_folders().iter().for_each(|folder| {
-        drop(fs::create_dir_all(folder).and_then(|()| File::create_new(folder.join(PLACEHOLDER))))
-    });
+    for folder in worktree.branch_folders() {
+        let _ = fs::create_dir_all(&folder).and_then(|()| File::create_new(folder.join(PLACEHOLDER)));
+    }
     Ok(())
 }
 
@@ -107,7 +107,9 @@ fn holds_what_git_skips(top: &Path) -> io::Result<bool> {
             if entry.file_name() == ".git" && (is_folder || folder != top) {
                 return Ok(true);
             }
-            folders.extend(is_folder.then(|| entry.path()));
+            if is_folder {
+                folders.push(entry.path());
+            }
         }
     }
     Ok(false)

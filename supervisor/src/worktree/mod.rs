@@ -91,7 +91,9 @@ impl Errand {
 /// The hidden verb: one errand from stdin, and its answer to stdout.
 pub fn do_errand() -> serde_json::Result<()> {
     let (errand, world): (Errand, Option<World>) = serde_json::from_reader(std::io::stdin().lock())?;
-    world.iter().for_each(|world| world.inheritance.apply());
+    if let Some(world) = &world {
+        world.inheritance.apply();
+    }
     let git = Git::new(world.map(|world| world.env));
     let answer = match errand {
         Errand::Find(folder) => keeping::find(&git, folder.as_os_str().as_ref()).map(|found| json!(found)),

@@ -44,12 +44,12 @@ pub fn patch(worktree: &Worktree, out: File) -> Result<Vec<String>> {
         }));
         write(&snapshot.git, path, ["diff-index", "--cached"], &[base])?;
         let is_empty = out.metadata().map_err(unusable)?.len() == 0;
-        notes.extend(is_empty.then(|| {
-            format!(
+        if is_empty {
+            notes.push(format!(
                 "the patch is empty; ignored or unreadable files, or commits on another branch, may be in {}",
                 quote(path)
-            )
-        }));
+            ));
+        }
     } else {
         // It was unchanged, or its user has removed it and perhaps kept the branch.
         let tips = git
@@ -62,9 +62,11 @@ pub fn patch(worktree: &Worktree, out: File) -> Result<Vec<String>> {
     }
     let is_in_subfolder =
         git.ask(".", &["rev-parse", "--show-prefix"]).is_ok_and(|prefix| !prefix.is_empty());
-    notes.extend(is_in_subfolder.then(|| {
-        "apply it from the repository's top: here `git apply` skips what lies outside this folder".into()
-    }));
+    if is_in_subfolder {
+        notes.push(
+            "apply it from the repository's top: here `git apply` skips what lies outside this folder".into(),
+        );
+    }
     Ok(notes)
 }
 

@@ -71,7 +71,8 @@ impl Activity {
             })
         };
         let is_working = sampling.last.as_ref().is_some_and(worked);
-        (sampling.at, sampling.last) = (Instant::now(), Some(now));
+        sampling.at = Instant::now();
+        sampling.last = Some(now);
         is_working
     }
 }

@@ -77,7 +77,9 @@ impl Calls {
         match call.position {
             Some(position) => self.loops.result(position, gist(output)),
             // Its input never came, so it is like no other call.
-            None => drop(self.loops.call(None, "")),
+            None => {
+                self.loops.call(None, "");
+            }
         }
     }
 

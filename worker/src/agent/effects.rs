@@ -50,7 +50,9 @@ impl Agent {
             Event::Denied(tool) => {
                 let tool = around.excerpt(&tool, MAX_NAME_BYTES);
                 let denied = &mut around.reporter.state.tally.denied_tools;
-                denied.extend((denied.len() < MAX_DENIED_TOOLS && !denied.contains(&tool)).then_some(tool));
+                if denied.len() < MAX_DENIED_TOOLS && !denied.contains(&tool) {
+                    denied.push(tool);
+                }
             }
             _ if self.has_concluded() => {}
             Event::Heartbeat => self.sends_heartbeats = true,

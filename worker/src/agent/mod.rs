@@ -52,7 +52,9 @@ impl Surroundings {
     }
 
     pub fn interrupt(&self) {
-        self.reporter.state.program.map(|program| program.signal(&[Signal::SIGINT]));
+        if let Some(program) = self.reporter.state.program {
+            program.signal(&[Signal::SIGINT]);
+        }
     }
 
     /// Masked before it is cut, or the cut could leave most of a secret.
@@ -242,7 +244,9 @@ impl Agent {
         if let Some(adapter) = self.adapter.as_deref_mut() {
             ask(adapter, &mut events);
         }
-        events.into_iter().for_each(|event| self.apply(event, around));
+        for event in events {
+            self.apply(event, around);
+        }
         self.report_latest_call(around);
     }
 
@@ -251,7 +255,8 @@ impl Agent {
             let input = input.map(|input| around.excerpt(&input.to_string(), MAX_DETAIL_BYTES));
             let name = Some(around.excerpt(&name, MAX_NAME_BYTES));
             let tally = &mut around.reporter.state.tally;
-            (tally.last_tool, tally.last_tool_input) = (name, input);
+            tally.last_tool = name;
+            tally.last_tool_input = input;
         }
     }
 

@@ -129,11 +129,15 @@ impl Output {
 
     /// From now on no file is written.
     pub fn divert(&mut self) {
-        self.captures().into_iter().for_each(|capture| capture.log.diverted = Some(Vec::new()));
+        for capture in self.captures() {
+            capture.log.diverted = Some(Vec::new());
+        }
     }
 
     pub fn close(&mut self) {
-        self.captures().into_iter().for_each(Capture::close);
+        for capture in self.captures() {
+            capture.close();
+        }
     }
 
     fn logs(&self) -> impl Iterator<Item = &LogWriter> {

@@ -27,7 +27,9 @@ impl Relay {
     }
 
     pub fn enlarge(&self, bytes: usize) {
-        self.pipe.iter().for_each(|pipe| os::enlarge_pipe(pipe, bytes));
+        if let Some(pipe) = &self.pipe {
+            os::enlarge_pipe(pipe, bytes);
+        }
     }
 
     pub fn write(&mut self, bytes: &[u8]) {

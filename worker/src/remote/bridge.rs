@@ -131,10 +131,23 @@ impl Bridge {
     pub fn transfer(&mut self, pipe: Pipe) {
         match pipe {
             Pipe::Stdin => self.link.output.flush(),
-            Pipe::Output(STDOUT) => _ = self.listen(),
+            Pipe::Output(STDOUT) => {
+                self.listen();
+            }
             Pipe::Output(_) | Pipe::Relay(_) => {
                 self.launcher.copy_stderr(&mut self.output.err);
                 self.reporter.mark(Urgency::Routine);
+            }
+        }
+    }
+
+    /// Reads all that a launcher which has exited has left.
+    fn drain(&mut self) {
+        for _ in 0..LAST_READS {
+            let heard = self.listen();
+            let copied = self.launcher.copy_stderr(&mut self.output.err);
+            if !heard && !copied {
+                break;
             }
         }
     }
@@ -145,8 +158,9 @@ impl Bridge {
         match &mut self.stage {
             Stage::Queued(orders) => match self.launcher.skip_banner(&bytes) {
                 Some((PROTOCOL_VERSION, rest)) => {
-                    orders.drain(..).for_each(|order| self.link.send(Outbound::Order(order)));
-                    (self.stage, self.link.heard_at) = (Stage::Linked, Instant::now());
+                    for order in orders.drain(..) { self.link.send(Outbound::Order(order)); }
+                    self.stage = Stage::Linked;
+self.link.heard_at = Instant::now();
                     self.link.feed(&rest);
                 }
                 Some((version, _)) => self.part(Parting::Failed(Reason::SpawnFailed.because(format!(
@@ -176,7 +190,9 @@ impl Bridge {
     fn take(&mut self, message: Inbound) {
         match message {
             Inbound::Log(stream, bytes) => {
-                self.output.captures().get_mut(stream).into_iter().for_each(|log| log.write(&bytes.0));
+                if let Some(log) = self.output.captures().get_mut(stream) {
+                    log.write(&bytes.0);
+                }
                 self.reporter.mark(Urgency::Routine);
             }
             Inbound::Notice(Notice::Report(report)) => self.absorb(*report),
@@ -193,7 +209,8 @@ impl Bridge {
     fn absorb(&mut self, mut far: Report) {
         let mut own = std::mem::take(&mut self.reporter.state);
         if let Some(far_start) = far.started_at {
-            (self.far_start, own.program) = (Some(far_start), self.launcher.process);
+            self.far_start = Some(far_start);
+            own.program = self.launcher.process;
             own.started_at.get_or_insert_with(Timestamp::now);
             // With its logs diverted, the far side counts only the lines that it has skipped.
             self.output.skipped_bytes = far.tally.dropped_bytes;
@@ -287,10 +304,8 @@ impl Bridge {
     /// Does what is due.
     pub fn advance(&mut self) {
         let has_left = self.launcher.end.is_some() || !self.launcher.has_children;
-        for _ in 0..if has_left { LAST_READS } else { 0 } {
-            if !(self.listen() | self.launcher.copy_stderr(&mut self.output.err)) {
-                break;
-            }
+        if has_left {
+            self.drain();
         }
         let (now, is_closed) = (Instant::now(), has_left || self.link.input.is_none());
         match self.stage {

@@ -22,7 +22,10 @@ pub fn read_some(pipe: &mut Option<File>) -> Vec<u8> {
     match pipe.as_mut().map(|pipe| pipe.read(&mut bytes)) {
         Some(Ok(length @ 1..)) => bytes.truncate(length),
         Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => bytes.clear(),
-        _ => (*pipe, bytes) = (None, Vec::new()),
+        _ => {
+            *pipe = None;
+            bytes = Vec::new();
+        }
     }
     bytes
 }
@@ -66,7 +69,8 @@ impl Channel {
     pub fn feed(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {
             self.decoder.feed(bytes);
-            (self.heard_at, self.received) = (Instant::now(), self.received + bytes.len() as u64);
+            self.heard_at = Instant::now();
+            self.received += bytes.len() as u64;
         }
     }
 

@@ -86,7 +86,9 @@ pub fn serve() -> io::Result<()> {
         is_cut_off: false,
     };
     while !outpost.is_done() {
-        outpost.wait().into_iter().for_each(|ready| outpost.handle(ready));
+        for ready in outpost.wait() {
+            outpost.handle(ready);
+        }
         outpost.advance();
     }
     let _ = crate::os::remove_tree(&scratch);

@@ -38,7 +38,9 @@ pub fn post(scratch: &Path) -> io::Result<Channel> {
     os::set_name(c"subvisor-warden");
     let forked = os::silence(io::stdin()).and_then(|()| os::fork());
     if let Ok(Fork::Child) = forked {
-        watch(Channel::new(Some(theirs.into()), None)).into_iter().for_each(sweep);
+        if let Some(worker) = watch(Channel::new(Some(theirs.into()), None)) {
+            sweep(worker);
+        }
         let _ = crate::os::remove_tree(scratch);
     }
     std::process::exit(forked.is_err().into())

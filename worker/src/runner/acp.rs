@@ -272,7 +272,9 @@ impl Acp {
         };
         let offered = |kind| question.options.iter().find(|option| option.kind == kind);
         let yes = offered(PermissionOptionKind::AllowOnce).filter(|_| self.permissions >= needs);
-        events.extend(yes.is_none().then_some(Event::Denied(name)));
+        if yes.is_none() {
+            events.push(Event::Denied(name));
+        }
         yes.or(offered(PermissionOptionKind::RejectOnce))
             .map(|option| acp::SelectedPermissionOutcome::new(option.option_id.clone()))
     }

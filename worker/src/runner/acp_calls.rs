@@ -76,11 +76,9 @@ impl Calls {
         let known = self.recent.iter().position(|call| call.id == id);
         if known.is_none() {
             self.latest_has_ended = false;
-            self.recent
-                .first_mut()
-                .filter(|previous| !previous.input.is_null())
-                .into_iter()
-                .for_each(|previous| previous.sign(events));
+            if let Some(previous) = self.recent.first_mut().filter(|previous| !previous.input.is_null()) {
+                previous.sign(events);
+            }
             self.recent.truncate(REMEMBERED);
             self.recent.insert(0, Call { id: id.clone(), ..Call::default() });
         }

@@ -90,7 +90,9 @@ fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
 /// "I will wait". Nothing tells a build that it waits for from a server that it has left running.
 pub fn keep_in_foreground(brief: &Brief, call: &mut Invocation) {
     const SWITCH: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
-    call.env.extend(brief.variable(SWITCH).is_none().then(|| (SWITCH.into(), "1".into())));
+    if brief.variable(SWITCH).is_none() {
+        call.env.insert(SWITCH.into(), "1".into());
+    }
 }
 
 fn start(brief: &Brief) -> Started {
@@ -130,7 +132,8 @@ fn start(brief: &Brief) -> Started {
     call.option("--max-budget-usd", brief.budget.map(|left| f64::from(left).to_string()));
     call.option("--resume", conversation.id.as_ref());
     call.argv.extend(program.args.clone());
-    (call.stdin, call.keep_stdin_open) = (user_message(&brief.model_prompt()), true);
+    call.stdin = user_message(&brief.model_prompt());
+    call.keep_stdin_open = true;
     let allows_all = program.permissions == Permissions::Full;
     Ok((
         call,
@@ -160,7 +163,9 @@ impl Adapter for Claude {
             }
             // With its stdin closed, it waits for what is left as `claude -p` does, and exits.
             ("system", "session_state_changed") if line["state"] == "idle" && self.held.is_some() => {
-                events.extend(self.has_background_work.then_some(Event::CloseStdin))
+                if self.has_background_work {
+                    events.push(Event::CloseStdin);
+                }
             }
             ("system", "task_progress") => events.push(Event::Thinking),
             ("system" | "tool_progress" | "control_response" | "rate_limit_event", _) => {}
@@ -216,7 +221,6 @@ impl Claude {
             "content_block_delta" if event["delta"]["type"] == "text_delta" => {
                 events.push(Event::Text(event["delta"]["text"].prose()))
             }
-
             _ => events.push(Event::Thinking),
         }
     }

@@ -164,11 +164,15 @@ impl Codex {
             "collab_tool_call" => (item["tool"].text(), item["prompt"].clone(), &item["status"]),
             _ => return events.push(Event::Other),
         };
-        events.extend((item["status"] == "declined").then(|| Event::Denied(name.into())));
+        if item["status"] == "declined" {
+            events.push(Event::Denied(name.into()));
+        }
         self.rollout.take_if(|rollout| !rollout.is_open());
         if self.rollout.is_none() {
             events.push(tool_call(item["id"].text(), name, input));
-            events.extend(is_complete.then(|| tool_result(item["id"].text(), output.prose())));
+            if is_complete {
+                events.push(tool_result(item["id"].text(), output.prose()));
+            }
         }
     }
 }

@@ -46,7 +46,9 @@ impl Subagents {
                 self.files.insert(path, subagent);
             }
         }
-        self.files.values_mut().flatten().for_each(|subagent| subagent.read(&self.began, events));
+        for subagent in self.files.values_mut().flatten() {
+            subagent.read(&self.began, events);
+        }
     }
 }
 
@@ -70,7 +72,9 @@ impl Subagent {
             let is_new = line["ordinal"].as_u64() >= self.first_own && line["timestamp"].text() >= began;
             if let Some(total) = total_usage(&line["payload"]) {
                 let before = std::mem::replace(&mut self.total, total);
-                events.extend(is_new.then(|| Event::Usage(total.minus(before))));
+                if is_new {
+                    events.push(Event::Usage(total.minus(before)));
+                }
             } else if is_new {
                 self.calls.read(&line["payload"], events);
             }

@@ -37,7 +37,8 @@ fn start(brief: &Brief) -> Started {
     });
     let mut call = brief.invocation();
     call.argv.extend(brief.program.args.clone());
-    (call.stdin, call.keep_stdin_open) = (line(&start), true);
+    call.stdin = line(&start);
+    call.keep_stdin_open = true;
     Ok((call, Some(Box::new(Events))))
 }
 

@@ -158,7 +158,8 @@ impl Adapter for Gemini {
             let (tokens, at) = (&message["tokens"], message["timestamp"].prose());
             if tokens.is_object() && at > *counted_until {
                 let more = usage(&tokens["input"], &tokens["output"], &tokens["total"]);
-                (*counted_until, *counted) = (at, counted.plus(more));
+                *counted_until = at;
+                *counted = counted.plus(more);
                 self.conversation.add(more, events);
             }
         };

@@ -198,6 +198,8 @@ fn tool(part: &Value, events: &mut Vec<Event>) {
         name => (name, state["error"].text()),
     };
     events.push(tool_call(id, name, state["input"].clone()));
-    events.extend(REFUSALS.iter().any(|refusal| error.contains(refusal)).then(|| Event::Denied(name.into())));
+    if REFUSALS.iter().any(|refusal| error.contains(refusal)) {
+        events.push(Event::Denied(name.into()));
+    }
     events.push(tool_result(id, state["output"].prose() + error));
 }

@@ -98,7 +98,8 @@ impl Conversation {
     pub fn identify(&mut self, id: &str, events: &mut Vec<Event>) {
         let is_plain = id.starts_with(char::is_alphanumeric) && !id.contains(['/', '\0']);
         if is_plain && (self.id.as_deref() != Some(id) || !self.is_confirmed) {
-            (self.id, self.is_confirmed) = (Some(id.into()), true);
+            self.id = Some(id.into());
+            self.is_confirmed = true;
             self.save(events);
         }
     }

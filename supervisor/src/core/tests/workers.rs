@@ -128,7 +128,6 @@ impl World {
                     Some(at.unwrap_or(Duration::MAX).min(time + grace.unwrap_or_default())),
                 );
             }
-
             (Order::Release, Phase::Ended(..)) => {}
             (Order::Dismiss, phase) => {
                 assert!(!matches!(phase, Phase::Running(..)), "a worker was dismissed while its program ran");

@@ -28,7 +28,8 @@ pub fn size(bytes: u64) -> String {
 fn scaled(number: u64, step: f64, units: [&str; 7]) -> String {
     let (mut figure, mut unit) = (number as f64, 0);
     while figure >= 999.5 {
-        (figure, unit) = (figure / step, unit + 1);
+        figure /= step;
+        unit += 1;
     }
     format!("{figure:.*}{}", usize::from(unit > 0 && figure < 9.95), units[unit])
 }

@@ -40,17 +40,17 @@ pub fn draw(frame: &mut Frame, app: &mut App, has_colour: bool) {
     footer(frame, rest, app);
     popups::draw(frame, app);
     if !has_colour {
-        frame
-            .buffer_mut()
-            .content
-            .iter_mut()
-            .for_each(|cell| (cell.fg, cell.bg) = (Color::Reset, Color::Reset));
+        for cell in &mut frame.buffer_mut().content {
+            cell.fg = Color::Reset;
+            cell.bg = Color::Reset;
+        }
     }
 }
 
 fn take_top(area: &mut Rect, height: u16) -> Rect {
     let top = Rect { height: height.min(area.height), ..*area };
-    (area.y, area.height) = (top.bottom(), area.height - top.height);
+    area.y = top.bottom();
+    area.height -= top.height;
     top
 }
 

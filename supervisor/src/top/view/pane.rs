@@ -50,7 +50,9 @@ pub fn draw(frame: &mut Frame, mut area: Rect, app: &App) {
         entries.range(..end).rev().flat_map(|entry| drawn(entry).into_iter().rev()).take(height).collect();
     // Scrolled to its beginning, it is filled with what follows.
     let lines = before.into_iter().rev().chain(entries.range(end..).flat_map(drawn));
-    lines.zip(area.rows()).for_each(|(line, row)| put(frame, row, line));
+    for (line, row) in lines.zip(area.rows()) {
+        put(frame, row, line);
+    }
 }
 
 /// Where the view is, and how the table is arranged.

@@ -128,5 +128,7 @@ fn popup(frame: &mut Frame, title: &str, colour: Color, lines: Vec<Line>) {
         Rect { x: area.x.saturating_sub(1), width: width + 2, ..area }.intersection(screen),
     );
     frame.render_widget(block, area);
-    lines.into_iter().zip(inner.rows()).for_each(|(line, row)| put(frame, row, line));
+    for (line, row) in lines.into_iter().zip(inner.rows()) {
+        put(frame, row, line);
+    }
 }
