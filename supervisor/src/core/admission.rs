@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use subvisor_protocol::job::{Source, SpoolId, Spooled};
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::messages::{Accepted, Target, Until};
-use subvisor_protocol::{Code, EventKind, Kind, Record, Result, RunId, Status, TaskId, TaskResult, Usage};
+use subvisor_protocol::{Code, Result, RunId, Status, TaskId, Usage};
 
 use super::budgets::Batch;
 use super::queue::Lane;
 use super::storing::Then;
-use super::task::Live;
-use super::{Admission, Answer, BatchState, Caller, Core, Draft, Effect, Entry, Query, Row, State};
+use super::{Admission, Answer, BatchState, Caller, Core, Draft, Effect, Entry, Query, Row};
 
 /// What a draft turns out to be.
 #[derive(Clone, Copy)]
@@ -22,6 +21,13 @@ enum Identity {
     Keyed(RunId),
     /// It has the key of this earlier draft.
     SameAs(usize),
+}
+
+impl Draft {
+    /// Where it is in the spool, unless it is inline.
+    pub(super) fn place(&self) -> Option<Spooled> {
+        if let Source::Spooled(place) = self.source { Some(place) } else { None }
+    }
 }
 
 impl Admission {
@@ -47,9 +53,7 @@ impl Admission {
     }
 
     pub(super) fn spool(&self) -> Option<SpoolId> {
-        self.drafts
-            .iter()
-            .find_map(|draft| if let Source::Spooled(place) = draft.source { Some(place.file) } else { None })
+        self.drafts.iter().find_map(Draft::place).map(|place| place.file)
     }
 }
 
@@ -58,30 +62,26 @@ impl Core {
         // Whoever was queued first gets any free slot first.
         self.dispatch();
         let identities = self.identify(caller, &admission, rows);
-        let new = || {
-            admission
-                .drafts
-                .iter()
-                .zip(&identities)
-                .filter(|(_, is)| matches!(is, Identity::New))
-                .map(|(draft, _)| draft)
-        };
+        let drafts = admission.drafts.iter().zip(&identities);
+        let new: Vec<_> =
+            drafts.filter(|(_, is)| matches!(is, Identity::New)).map(|(draft, _)| draft).collect();
         let spool = admission.spool();
-        let must_wait = match self.check(caller, &admission, &new().collect::<Vec<_>>(), rows) {
+        let must_wait = match self.check(caller, &admission, &new, rows) {
             Ok(must_wait) => must_wait,
             Err(error) => {
                 self.journal.spent_spools(spool);
                 return self.refuse(caller.conn, error);
             }
         };
-        let count = new().count();
-        self.staff.wants_spare |= count > 0;
+        let has_new = !new.is_empty();
+        self.staff.wants_spare |= has_new;
         let has_worker = self.staff.idle.len() > self.staff.granted.len();
-        if count > 0 && spool.is_none() && (must_wait || !has_worker) {
+        if has_new && spool.is_none() && (must_wait || !has_worker) {
             return self.effects.push(Effect::Answer(caller.conn, Answer::SpoolFirst(admission)));
         }
-        self.journal.spent_spools(spool.filter(|_| count == 0));
-        if let Some(batch) = admission.batch.as_ref().filter(|_| count > 0) {
+        if !has_new {
+            self.journal.spent_spools(spool);
+        } else if let Some(batch) = &admission.batch {
             let state = BatchState { jobs: batch.jobs, max_cost: batch.max_cost, spent: Usage::default() };
             self.batches.entry(caller.call).or_insert(Batch { state, unfinished: 0 });
             self.journal.batch(caller.call);
@@ -215,134 +215,5 @@ impl Core {
             }
         }
         Ok(())
-    }
-
-    fn create(&mut self, caller: &Caller, admission: &mut Admission, draft: Draft, index: usize) -> RunId {
-        let Draft { continues, description, key, cwd, scope, mut plan, source, warnings } = draft;
-        let run = match continues {
-            Some(earlier) => RunId { run: earlier.run + 1, ..earlier },
-            None => RunId { task: self.next_id, run: 1 },
-        };
-        self.next_id = self.next_id.max(run.task.next());
-        let session = admission.session.clone();
-        plan.call = Some((caller.call, index));
-        plan.in_batch = admission.batch.is_some();
-        plan.owner = caller.process.filter(|_| admission.foreground && !admission.is_tool_call);
-        plan.needs_streams = !admission.streams.is_empty();
-        plan.queued = self.now.tick;
-        plan.spool = if let Source::Spooled(place) = source { Some(place) } else { None };
-        let (agent, checkout) = (plan.candidates.first(), plan.isolation.worktree.as_ref());
-        let record = Record {
-            id: run.task,
-            turn: self.open_session(&session).state.turn,
-            parent: session.task(),
-            session,
-            scope,
-            run: run.run,
-            attempt: 1,
-            kind: if agent.is_some() { Kind::Agent } else { Kind::Command },
-            role: agent.and_then(|agent| agent.role.clone()),
-            model: agent.and_then(|agent| agent.model.clone()),
-            description,
-            key,
-            cwd: checkout
-                .map_or(cwd, |checkout| checkout.folder(&self.home, run.task).to_string_lossy().into()),
-            worktree: checkout.map(|checkout| checkout.worktree(&self.home, run.task)),
-            sandbox: plan.isolation.is_sandboxed(),
-            status: Status::Pending,
-            reason: None,
-            message: None,
-            stopped_by: None,
-            pid: None,
-            worker_pid: None,
-            exit_code: None,
-            signal: None,
-            leftovers: None,
-            survivors: Vec::new(),
-            queued_at: self.now.wall,
-            started_at: None,
-            last_progress_at: None,
-            deadline_at: None,
-            ended_at: None,
-            tool_calls: None,
-            last_tool: None,
-            last_tool_input: None,
-            denied_tools: Vec::new(),
-            memory_bytes: None,
-            cpu_ms: None,
-            usage: Usage::default(),
-            output_bytes: 0,
-            dropped_bytes: 0,
-            delivered: false,
-        };
-        self.journal.event(self.now.wall, run, EventKind::Queued {});
-        for message in warnings {
-            self.journal.event(self.now.wall, run, EventKind::Warning { message });
-        }
-        for ancestor in record.parent.map(|parent| self.chain(parent)).unwrap_or_default() {
-            if let Some(task) = self.tasks.get_mut(&ancestor) {
-                task.entry.plan.descendants += 1;
-            }
-            self.journal.task(ancestor);
-        }
-        self.incur_debt(&record);
-        let state = State::Pending { since: self.now.tick, not_before: None, earlier: TaskResult::default() };
-        self.enrol(Live {
-            streams: std::mem::take(&mut admission.streams),
-            ..Live::new(Entry { record, plan, state })
-        });
-        self.journal.task(run.task);
-        match source {
-            Source::Spooled(_) => self.enqueue(run.task),
-            inline => {
-                self.occupy(run.task);
-                self.assign(run.task, inline);
-            }
-        }
-        run
-    }
-
-    /// Puts a new or recovered task into every index.
-    pub(super) fn enrol(&mut self, task: Live) {
-        let Entry { record, plan, .. } = &task.entry;
-        if let Some(session) = self.sessions.get_mut(&record.session) {
-            session.unfinished.insert(record.id);
-        }
-        if let Some(key) = record.key.clone().map(|key| (record.session.clone(), key)) {
-            // An old task that is continued does not take its key from a newer one that runs.
-            let is_taken = self
-                .keys
-                .get(&key)
-                .and_then(|holder| self.tasks.get(holder))
-                .is_some_and(|holder| holder.end.is_none());
-            if !is_taken {
-                self.keys.insert(key, record.id);
-            }
-        }
-        if let Some(place) = plan.spool {
-            *self.spools.entry(place.file).or_default() += 1;
-        }
-        if let Some(batch) = task.entry.batch().and_then(|call| self.batches.get_mut(&call)) {
-            batch.unfinished += 1;
-        }
-        if let Some(owner) = plan.owner {
-            self.owned.insert((owner, record.id));
-            self.watch_process(owner);
-        }
-        let id = record.id;
-        self.tasks.insert(id, task);
-        self.revise(id);
-    }
-
-    pub(super) fn release_spool(&mut self, place @ Spooled { file, .. }: Spooled) {
-        match self.spools.get_mut(&file) {
-            Some(users @ 2..) => {
-                *users -= 1;
-                if place.private_bytes.is_some() {
-                    self.journal.spent_lines.push(place);
-                }
-            }
-            _ => self.journal.spent_spools(self.spools.remove(&file).map(|_| file)),
-        }
     }
 }

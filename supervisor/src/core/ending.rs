@@ -1,103 +1,33 @@
-//! How a run ends: stopping it, and the one function that makes it terminal.
-
-use std::time::Duration;
+//! How a run ends, with the one function that makes it terminal.
 
 use subvisor_protocol::job::{Ending, Tally, Verdict};
+use subvisor_protocol::units::Timestamp;
 use subvisor_protocol::{Code, EventKind, Reason, Record, SessionName, Status, Task, TaskId};
 
 use super::storing::Then;
-use super::task::{End, Stop};
+use super::task::End;
 use super::time::Timer;
 use super::{Core, Effect, Entry, State};
 
-/// The event that says so, unless the record does already.
-pub(super) fn show_stopping(record: &mut Record, verdict: &Verdict) -> Option<EventKind> {
-    let Verdict { reason, message } = verdict.clone();
-    if record.status == Status::Stopping {
-        return None;
+impl Entry {
+    /// The record as it is stored at the end. A stop comes before any failure that it caused.
+    fn final_record(&self, stop: Option<Verdict>, ending: &mut Ending, now: Timestamp) -> Record {
+        let mut record = self.record.clone();
+        let verdict = stop.or(ending.failure.take());
+        record.status = verdict.as_ref().map_or(Status::Completed, |verdict| verdict.reason.status());
+        (record.reason, record.message) = verdict.map(|verdict| (verdict.reason, verdict.message)).unzip();
+        record.exit_code = ending.exit_code;
+        record.signal = ending.signal;
+        record.stopped_by = ending.stopped_by;
+        record.leftovers = ending.leftovers;
+        record.survivors = std::mem::take(&mut ending.survivors);
+        let waited_for_nested = self.plan.descendants > 0;
+        record.ended_at = ending.ended_at.filter(|_| !waited_for_nested).or(Some(now));
+        record
     }
-    record.status = Status::Stopping;
-    record.reason = Some(reason);
-    record.message = Some(message.clone());
-    Some(EventKind::Stopping { reason, message })
 }
 
 impl Core {
-    /// Accepts a stop, and says whether this is the one that decides the run's end. A later stop
-    /// can only shorten the grace.
-    pub(super) fn stop(&mut self, id: TaskId, verdict: &Verdict, grace: Option<Duration>) -> bool {
-        let Some(entry) = self.tasks.get_mut(&id).map(|task| &mut task.entry) else { return false };
-        let now = self.now.tick;
-        // What is frozen or gone could not use a grace.
-        let own_grace =
-            grace.or(Some(entry.plan.limits.grace())).filter(|_| verdict.reason != Reason::SessionGone);
-        let is_first = match &mut entry.state {
-            State::Ended => return false,
-            State::Pending { earlier, .. } => {
-                let ending = Ending {
-                    result: std::mem::take(earlier),
-                    log_bytes: entry.plan.log_bytes,
-                    ..Ending::default()
-                };
-                self.close(id, Some(verdict.clone()), ending);
-                return true;
-            }
-            State::Closing { stop: Some(_), .. } => false,
-            State::Closing { stop, .. } => {
-                *stop = Some(verdict.clone());
-                true
-            }
-            State::Held(attempt) => match &mut attempt.stop {
-                Some(stop) if grace.is_some() && grace < stop.grace_left(now) => {
-                    stop.at = now;
-                    stop.grace = own_grace;
-                    false
-                }
-                Some(_) => return false,
-                None => {
-                    attempt.stop = Some(Stop { verdict: verdict.clone(), at: now, grace: own_grace });
-                    true
-                }
-            },
-        };
-        if is_first && let Some(event) = show_stopping(&mut entry.record, verdict) {
-            self.journal.event(self.now.wall, entry.record.run_id(), event);
-        }
-        // The order goes out now; it does not wait for this to be stored.
-        self.send_orders(id);
-        self.journal.task(id);
-        self.rearm(id);
-        self.end_nested(id, grace);
-        is_first
-    }
-
-    pub(super) fn stop_where(&mut self, chosen: impl Fn(&Entry) -> bool, verdict: &Verdict) {
-        let ids: Vec<_> =
-            self.tasks.iter().filter(|(_, task)| chosen(&task.entry)).map(|(id, _)| *id).collect();
-        for id in ids {
-            self.stop(id, verdict, None);
-        }
-    }
-
-    /// Stops the tasks that were started from inside this one.
-    pub(super) fn end_nested(&mut self, id: TaskId, grace: Option<Duration>) {
-        for child in self.nested(id) {
-            self.stop(child, &Reason::TurnEnded.because(format!("Its parent task {id} ended.")), grace);
-        }
-    }
-
-    fn nested(&self, id: TaskId) -> Vec<TaskId> {
-        if self.tasks.get(&id).is_none_or(|task| task.entry.plan.descendants == 0) {
-            return Vec::new();
-        }
-        self.sessions
-            .get(&SessionName::of_task(id))
-            .into_iter()
-            .flat_map(|own| &own.unfinished)
-            .copied()
-            .collect()
-    }
-
     /// An attempt's tree is empty. The run ends, or is queued for another.
     pub(super) fn after_attempt(
         &mut self,
@@ -127,6 +57,12 @@ impl Core {
         self.charge(chain, spent);
     }
 
+    /// Ends a run that no worker was given, with the code of a shell that cannot start a program.
+    pub(super) fn fail_to_start(&mut self, id: TaskId, message: String) {
+        let failure = Some(Reason::SpawnFailed.because(message));
+        self.close(id, None, Ending { failure, exit_code: Some(126), ..Ending::default() });
+    }
+
     /// Nothing of the run's own is alive any more.
     pub(super) fn close(&mut self, id: TaskId, stop: Option<Verdict>, ending: Ending) {
         if self.tasks.get(&id).is_some_and(|task| matches!(task.entry.state, State::Pending { .. })) {
@@ -150,20 +86,11 @@ impl Core {
         }
         self.vacate(id);
         let Some(task) = self.tasks.get_mut(&id) else { return };
-        let State::Closing { stop, ending } = std::mem::replace(&mut task.entry.state, State::Ended) else {
+        let State::Closing { stop, mut ending } = std::mem::replace(&mut task.entry.state, State::Ended)
+        else {
             return;
         };
-        let mut record = task.entry.record.clone();
-        let verdict = stop.or(ending.failure);
-        record.status = verdict.as_ref().map_or(Status::Completed, |verdict| verdict.reason.status());
-        (record.reason, record.message) = verdict.map(|verdict| (verdict.reason, verdict.message)).unzip();
-        record.exit_code = ending.exit_code;
-        record.signal = ending.signal;
-        record.stopped_by = ending.stopped_by;
-        record.leftovers = ending.leftovers;
-        record.survivors = ending.survivors;
-        let waited_for_nested = task.entry.plan.descendants > 0;
-        record.ended_at = ending.ended_at.filter(|_| !waited_for_nested).or(Some(self.now.wall));
+        let record = task.entry.final_record(stop, &mut ending, self.now.wall);
 
         self.ended.count(&record, self.now.wall);
         let (run, session, parent) = (record.run_id(), record.session.clone(), record.parent);

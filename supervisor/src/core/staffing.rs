@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use subvisor_protocol::job::{Ending, Job, Order, Source, WorkerId};
+use subvisor_protocol::job::{Job, Order, Source, WorkerId};
 use subvisor_protocol::limits::Key;
 use subvisor_protocol::os::{ProcessId, Tag};
-use subvisor_protocol::{Reason, TaskId, TaskResult};
+use subvisor_protocol::{TaskId, TaskResult};
 
 use super::storing::Then;
 use super::task::{Attempt, Contact};
@@ -94,10 +94,9 @@ impl Core {
         let Some((task, worker)) = self.tasks.get_mut(&id).zip(self.staff.idle.pop()) else { return };
         let entry = &mut task.entry;
         entry.record.worker_pid = Some(worker.process.pid);
-        let earlier = if let State::Pending { earlier, .. } = &mut entry.state {
-            std::mem::take(earlier)
-        } else {
-            TaskResult::default()
+        let earlier = match &mut entry.state {
+            State::Pending { earlier, .. } => std::mem::take(earlier),
+            _ => TaskResult::default(),
         };
         entry.state = State::Held(Box::new(Attempt {
             earlier,
@@ -150,12 +149,7 @@ impl Core {
                 if let Some(id) =
                     self.staff.granted.pop_front().filter(|&id| self.waiting_source(id).is_some())
                 {
-                    let failure = Reason::SpawnFailed.because(format!("Cannot start a worker: {why}."));
-                    self.close(
-                        id,
-                        None,
-                        Ending { failure: Some(failure), exit_code: Some(126), ..Ending::default() },
-                    );
+                    self.fail_to_start(id, format!("Cannot start a worker: {why}."));
                 }
             }
         }

@@ -1,8 +1,7 @@
 //! A task's worktree is made once it has a slot, and looked at before its run ends, so that no
 //! `continue` can meet one that is being removed.
 
-use subvisor_protocol::job::Ending;
-use subvisor_protocol::{Reason, Result, RunId, TaskId};
+use subvisor_protocol::{Result, RunId, TaskId};
 
 use super::{Core, Effect, State, Workspace};
 
@@ -47,11 +46,7 @@ impl Core {
         task.upkeep = Upkeep::Made;
         match outcome {
             Ok(()) => self.staff.granted.push_back(run.task),
-            Err(error) => {
-                let failure =
-                    Some(Reason::SpawnFailed.because(format!("Cannot make its worktree: {error}.")));
-                self.close(run.task, None, Ending { failure, exit_code: Some(126), ..Ending::default() });
-            }
+            Err(error) => self.fail_to_start(run.task, format!("Cannot make its worktree: {error}.")),
         }
     }
 

@@ -3,17 +3,19 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 
 use subvisor_protocol::job::{Launch, Source, SpoolId, Spooled};
 use subvisor_protocol::limits::Key;
-use subvisor_protocol::messages::{BatchSize, Reply, Submission};
-use subvisor_protocol::{Bytes, Code, Home, Result, SessionName, Work, World, os};
+use subvisor_protocol::messages::{Batch, BatchSize, Reply, Submission};
+use subvisor_protocol::{Bytes, Code, Home, Result, SessionName, TaskId, TaskSpec, Work, World, os};
 use subvisor_worker::{crash_point, spool};
 
 use super::reads::{blocking, find};
-use crate::core::{Admission, Answer, Ask, Caller};
+use crate::config::Config;
+use crate::core::{Admission, Answer, Ask, Caller, Context, Draft, Entry};
 use crate::driver::Handle;
-use crate::planning::{Planner, check_could_fit};
+use crate::planning::{Planned, Planner, check_could_fit};
 use crate::worktree::Errand;
 
 /// A job up to this size is in its worker's socket after one write. A larger one might be half sent
@@ -34,85 +36,116 @@ pub async fn submit(
     streams: Vec<OwnedFd>,
 ) -> Result<Reply> {
     crash_point!("after-accepting");
-    let Submission { world, tasks, foreground, batch, tool_call } = submission;
     let config = handle.config().await?;
-    let is_lone_command = matches!(&tasks[..], [only] if matches!(only.work, Work::Command { .. }));
-    let continued = tasks
-        .iter()
-        .find_map(|spec| if let Work::Continue { task, .. } = spec.work { Some(task) } else { None });
-    if (continued.is_some() && tasks.len() > 1) || !(streams.is_empty() || is_lone_command && foreground) {
+    check_shape(&submission, !streams.is_empty())?;
+    let Submission { world, tasks, foreground, batch, tool_call } = submission;
+    let earlier = match continued(&tasks) {
+        Some(task) => Some(find(handle, &caller, task.into()).await?.row.entry),
+        None => None,
+    };
+    let (session, mut context) = find_session(handle, caller.clone(), earlier.as_ref()).await;
+    context.awaited_for = tool_call.filter(|_| foreground);
+    if let Some(batch) = &batch {
+        if batch.max_cost.is_some() {
+            context.caps.push(Key::MaxCostUsd);
+        }
+        let size = BatchSize::of(batch.jobs, tasks.iter().map(|spec| spec.key.as_ref()));
+        check_room(handle, session.clone(), size).await?;
+    }
+
+    // An agent may be tried again and a batch must wait, so only a lone command can skip the spool.
+    let may_be_inline = is_lone_command(&tasks) && !tasks[0].worktree && frame_bytes <= MAX_INLINE_BYTES;
+    let drafting =
+        Drafting { config, home: handle.home.clone(), world, context, batch: batch.clone(), earlier };
+    let drafts = if may_be_inline {
+        drafting.inline(tasks)?
+    } else {
+        blocking(move || drafting.spooled(tasks)).await?
+    };
+
+    let is_tool_call = tool_call.is_some();
+    admit(handle, caller, Box::new(Admission { session, drafts, foreground, is_tool_call, batch, streams }))
+        .await
+}
+
+fn check_shape(submission: &Submission, has_streams: bool) -> Result<()> {
+    let Submission { tasks, foreground, batch, .. } = submission;
+    let may_have_streams = *foreground && is_lone_command(tasks);
+    if (continued(tasks).is_some() && tasks.len() > 1) || (has_streams && !may_have_streams) {
         return Err(Code::InvalidInput
             .because("a continuation, or a foreground command with streams, must come alone"));
     }
     if batch.as_ref().is_some_and(|batch| batch.jobs == Some(0)) {
         return Err(Code::InvalidInput.because("a batch needs 1 job or more"));
     }
-    let earlier = match continued {
-        Some(task) => Some(find(handle, &caller, task.into()).await?.row.entry),
-        None => None,
-    };
-    let (asker, earlier_session) =
-        (caller.clone(), earlier.as_ref().map(|earlier| earlier.record.session.clone()));
-    let (session, mut context) = handle
+    Ok(())
+}
+
+fn is_lone_command(tasks: &[TaskSpec]) -> bool {
+    matches!(tasks, [only] if matches!(only.work, Work::Command { .. }))
+}
+
+fn continued(tasks: &[TaskSpec]) -> Option<TaskId> {
+    tasks.iter().find_map(|spec| if let Work::Continue { task, .. } = spec.work { Some(task) } else { None })
+}
+
+/// The session that the tasks will belong to, and the bounds that hold there.
+async fn find_session(handle: &Handle, caller: Caller, earlier: Option<&Entry>) -> (SessionName, Context) {
+    let earlier = earlier.map(|earlier| earlier.record.session.clone());
+    handle
         .inspect(move |core| {
-            let session = earlier_session
-                .map_or_else(|| asker.own_session(), |earlier| core.session_to_continue(&asker, &earlier));
-            (session.clone(), core.context(&session))
+            let session = match earlier {
+                Some(earlier) => core.session_to_continue(&caller, &earlier),
+                None => caller.own_session(),
+            };
+            let context = core.context(&session);
+            (session, context)
         })
-        .await;
-    context.caps.extend(batch.as_ref().and_then(|batch| batch.max_cost).map(|_| Key::MaxCostUsd));
-    context.awaited_for = tool_call.filter(|_| foreground);
-    if let Some(batch) = &batch {
-        let size = BatchSize::of(batch.jobs, tasks.iter().map(|spec| spec.key.as_ref()));
-        check_room(handle, session.clone(), size).await?;
+        .await
+}
+
+/// All that planning needs, owned, so that it can move to a thread that may block.
+struct Drafting {
+    config: Arc<Config>,
+    home: Arc<Home>,
+    world: World,
+    context: Context,
+    batch: Option<Batch>,
+    /// The latest run of a task that is being continued.
+    earlier: Option<Entry>,
+}
+
+impl Drafting {
+    /// For a lone command that asks git nothing. It does not block.
+    fn inline(self, tasks: Vec<TaskSpec>) -> Result<Vec<Draft>> {
+        let only = self.plan(tasks)?.remove(0);
+        Ok(vec![only.into_draft(|launch| Source::Inline((self.world, launch).into()))])
     }
 
-    let (home, own_batch) = (handle.home.clone(), batch.clone());
-    let (own_home, asks_git) = (home.clone(), tasks.iter().any(|spec| spec.worktree));
-    let plan = move || {
+    fn spooled(self, tasks: Vec<TaskSpec>) -> Result<Vec<Draft>> {
+        let planned = self.plan(tasks)?;
+        let places = write_spool(&self.home, &self.world, planned.iter().map(|each| &each.launch))?;
+        let placed = planned.into_iter().zip(places);
+        Ok(placed.map(|(each, place)| each.into_draft(|_| Source::Spooled(place))).collect())
+    }
+
+    fn plan(&self, tasks: Vec<TaskSpec>) -> Result<Vec<Planned>> {
+        let Self { config, home, world, context, batch, earlier } = self;
         // Once for each folder, so that all of a batch start from one commit.
         let found = RefCell::new(BTreeMap::<Bytes, Result<_>>::new());
         let find_checkout = |folder: &Bytes| {
             let ask =
-                || tokio::runtime::Handle::current().block_on(Errand::Find(folder.clone()).run(Some(&world)));
+                || tokio::runtime::Handle::current().block_on(Errand::Find(folder.clone()).run(Some(world)));
             found.borrow_mut().entry(folder.clone()).or_insert_with(ask).clone()
         };
-        let planner = Planner {
-            config: &config,
-            world: &world,
-            context: &context,
-            home: &own_home,
-            find_checkout: &find_checkout,
-        };
-        let planned = planner.plan_all(tasks, own_batch.as_ref(), earlier.as_ref());
-        planned.map(|planned| (world, planned))
-    };
-    // An agent may be tried again and a batch must wait, so only a lone command can skip the spool.
-    let drafts: Vec<_> = if is_lone_command && !asks_git && frame_bytes <= MAX_INLINE_BYTES {
-        let (world, mut planned) = plan()?;
-        vec![planned.remove(0).into_draft(|launch| Source::Inline((world, launch).into()))]
-    } else {
-        blocking(move || {
-            let (world, planned) = plan()?;
-            let places = write_spool(&home, &world, planned.iter().map(|each| &each.launch))?;
-            Ok(planned
-                .into_iter()
-                .zip(places)
-                .map(|(each, place)| each.into_draft(|_| Source::Spooled(place)))
-                .collect())
-        })
-        .await?
-    };
+        let planner = Planner { config, world, context, home, find_checkout: &find_checkout };
+        planner.plan_all(tasks, batch.as_ref(), earlier.as_ref())
+    }
+}
 
-    let warnings: BTreeSet<_> = drafts.iter().flat_map(|draft| draft.warnings.clone()).collect();
-    let mut admission = Box::new(Admission {
-        session,
-        drafts,
-        foreground,
-        is_tool_call: tool_call.is_some(),
-        batch,
-        streams,
-    });
+/// Asks the core, and once more with the drafts spooled if they cannot start at once.
+async fn admit(handle: &Handle, caller: Caller, mut admission: Box<Admission>) -> Result<Reply> {
+    let warnings: BTreeSet<_> = admission.drafts.iter().flat_map(|draft| draft.warnings.clone()).collect();
     loop {
         admission = match handle.ask(caller.clone(), Ask::Admit(admission)).await {
             Answer::Reply(Reply::Accepted(accepted))
@@ -121,20 +154,22 @@ pub async fn submit(
                 return Ok(Reply::Warned(accepted, warnings.into_iter().collect()));
             }
             Answer::Reply(reply) => return Ok(reply),
-            Answer::SpoolFirst(mut admission) => {
+            Answer::SpoolFirst(admission) => {
                 let home = handle.home.clone();
-                blocking(move || {
-                    for draft in &mut admission.drafts {
-                        if let Source::Inline(parts) = &draft.source {
-                            draft.source = Source::Spooled(write_spool(&home, &parts.0, [&parts.1])?[0]);
-                        }
-                    }
-                    Ok(admission)
-                })
-                .await?
+                blocking(move || move_to_spool(&home, admission)).await?
             }
         };
     }
+}
+
+fn move_to_spool(home: &Home, mut admission: Box<Admission>) -> Result<Box<Admission>> {
+    for draft in &mut admission.drafts {
+        if let Source::Inline(parts) = &draft.source {
+            let (world, launch) = &**parts;
+            draft.source = Source::Spooled(write_spool(home, world, [launch])?[0]);
+        }
+    }
+    Ok(admission)
 }
 
 fn write_spool<'a>(

@@ -1,11 +1,12 @@
 //! Messages to a running agent. The sender is answered once the worker has confirmed one.
 
 use subvisor_protocol::job::{MAX_UNREAD_MESSAGES, Order};
-use subvisor_protocol::messages::MAX_MESSAGE_BYTES;
+use subvisor_protocol::messages::{MAX_MESSAGE_BYTES, Reply};
 use subvisor_protocol::units::show_size;
-use subvisor_protocol::{Code, Result, Status, TaskId};
+use subvisor_protocol::{CallId, Code, Result, Status, TaskId};
 use subvisor_worker::runner;
 
+use super::task::Contact;
 use super::{Caller, Core, Row};
 
 impl Core {
@@ -34,11 +35,8 @@ impl Core {
         };
         let task = task.ok_or_else(ended)?;
         let waits = || Code::Busy.because(format!("{id} has not started; use `wait --until running` first"));
-        let attempt = task
-            .entry
-            .attempt()
-            .filter(|held| held.contact != super::task::Contact::Uncleared)
-            .ok_or_else(waits)?;
+        let attempt =
+            task.entry.attempt().filter(|held| held.contact != Contact::Uncleared).ok_or_else(waits)?;
         if attempt.concluded {
             return Err(ended());
         }
@@ -50,5 +48,19 @@ impl Core {
         task.messages.push((caller.call, caller.conn, text.clone()));
         self.order(worker, Order::Message(caller.call, text));
         Ok(())
+    }
+
+    /// Tells the senders of the messages that a worker has `received`, and of those that it never will.
+    pub(super) fn answer_senders(&mut self, id: TaskId, received: &[CallId], takes_no_more: bool) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let confirmed: Vec<_> = task.messages.extract_if(.., |(call, ..)| received.contains(call)).collect();
+        let unread = if takes_no_more { std::mem::take(&mut task.messages) } else { Vec::new() };
+        for (_, conn, _) in confirmed {
+            self.reply(conn, Reply::Done);
+        }
+        for (_, conn, _) in unread {
+            let message = format!("{id} reads no more messages; use `continue` once it has ended");
+            self.refuse(conn, Code::InvalidInput.because(message));
+        }
     }
 }
