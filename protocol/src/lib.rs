@@ -28,8 +28,10 @@ pub mod metrics;
 pub mod os;
 mod record;
 mod spec;
+mod submission;
 pub mod text;
 pub mod units;
+mod views;
 pub mod wire;
 
 pub use bytes::Bytes;

@@ -1,17 +1,19 @@
 //! What a client and the supervisor say to each other: one [`Call`], then one [`Reply`].
 
-use std::collections::HashSet;
-use std::hash::{BuildHasher, Hash};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, VariantNames};
 
-use crate::limits::{Key, Limits};
+use crate::limits::Limits;
 use crate::metrics::Metrics;
 use crate::os::ProcessId;
-use crate::units::{Timestamp, Usd};
-use crate::{Bytes, CallId, Error, Event, Record, RunId, SessionName, Status, Task, TaskId, TaskSpec, World};
+use crate::{Bytes, CallId, Error, Event, Record, RunId, SessionName, Status, Task, TaskId};
+
+pub use crate::submission::{Batch, BatchSize, Submission};
+pub use crate::views::{
+    Deadline, Detail, Load, Page, ProcessInfo, Revision, SessionInfo, SupervisorStatus, Vitals,
+};
 
 /// The most that a prompt, or a background command's stdin, may hold.
 pub const MAX_INPUT_BYTES: usize = 32 << 20;
@@ -140,52 +142,6 @@ pub enum Hosting {
     Thread,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Submission {
-    pub world: World,
-    pub tasks: Vec<TaskSpec>,
-    /// The calling process owns the tasks: they stop when it dies, and their results are its own.
-    /// A single command then uses the stdout, stderr and, if given, stdin that come with the frame.
-    pub foreground: bool,
-    pub batch: Option<Batch>,
-    /// Set for a model's tool call: how long its host lets that last. Its task may outlive the
-    /// call, so it belongs to the session and not to the calling process.
-    pub tool_call: Option<Duration>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Batch {
-    pub jobs: Option<u64>,
-    pub max_cost: Option<Usd>,
-    /// The line of each task in its file, for messages.
-    pub lines: Vec<u64>,
-}
-
-/// What decides whether the queue can hold a batch.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct BatchSize {
-    pub jobs: Option<u64>,
-    pub tasks: u64,
-    pub keyless: u64,
-    pub distinct_keys: u64,
-}
-
-impl BatchSize {
-    /// Takes each task's key, if it has one.
-    pub fn of(jobs: Option<u64>, keys: impl Iterator<Item = Option<impl Hash>>) -> Self {
-        let (mut size, mut seen) = (Self { jobs, ..Self::default() }, HashSet::new());
-        for key in keys {
-            size.tasks += 1;
-            match key {
-                // Hashes take little room, and a collision only leaves the refusal to the queue itself.
-                Some(key) => size.distinct_keys += u64::from(seen.insert(seen.hasher().hash_one(key))),
-                None => size.keyless += 1,
-            }
-        }
-        size
-    }
-}
-
 /// A run of a task; its latest where none is named.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Target {
@@ -309,105 +265,4 @@ pub struct Standing {
 pub enum Finish {
     Ended(TurnEnd),
     MustJoin(Standing),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct SessionInfo {
-    pub name: SessionName,
-    pub turn: u64,
-    pub owner_pid: Option<i32>,
-    pub opened_at: Timestamp,
-    pub unfinished: u64,
-    pub undelivered: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct SupervisorStatus {
-    pub pid: i32,
-    pub version: String,
-    pub pending: u64,
-    pub running: u64,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Detail {
-    pub task: Task,
-    pub limits: Limits,
-    pub deadline: Option<Deadline>,
-    /// Its events, but for the transcript.
-    pub timeline: Vec<Event>,
-    /// Parents before their children.
-    pub processes: Vec<ProcessInfo>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct ProcessInfo {
-    pub pid: i32,
-    pub depth: u32,
-    /// Not the command line, which may hold a secret.
-    pub name: String,
-    pub memory_bytes: u64,
-    pub cpu_ms: u64,
-}
-
-/// The clock that will stop a task first, if nothing changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Deadline {
-    pub at: Timestamp,
-    pub key: Key,
-}
-
-/// A task's latest run, with what it is held against.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Vitals {
-    pub record: Record,
-    /// What its descendants have spent, which counts against its budgets too.
-    pub spent_below: crate::Usage,
-    pub limits: Limits,
-    pub deadline: Option<Deadline>,
-}
-
-/// How far a survey has got. It means something only to the supervisor that gave it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Revision {
-    pub change: u64,
-    pub event: u64,
-}
-
-/// Figures of a whole process tree.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Load {
-    pub processes: u32,
-    pub memory_bytes: u64,
-    /// Since the run began, with processes that have ended.
-    pub cpu_ms: u64,
-}
-
-impl Record {
-    pub fn set_load(&mut self, load: Load) {
-        self.memory_bytes = Some(load.memory_bytes);
-        self.cpu_ms = Some(load.cpu_ms);
-    }
-}
-
-/// A piece of a stream. Offsets count the dropped bytes too.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Page {
-    pub run: RunId,
-    /// Past the offset that was asked for, where that fell among the dropped bytes.
-    pub offset: u64,
-    pub content: Bytes,
-    pub total_bytes: u64,
-    pub dropped_bytes: u64,
-    pub status: Status,
-    /// The stream is an agent's final answer, which has offsets of its own, not its text so far.
-    pub is_answer: bool,
-}
-
-impl Page {
-    pub fn next_offset(&self) -> u64 {
-        self.offset + self.content.0.len() as u64
-    }
 }
