@@ -11,18 +11,17 @@ use subvisor_protocol::os::{ProcessId, Tag, own_pid};
 use subvisor_protocol::units::show_duration;
 use subvisor_protocol::{Home, Reason};
 
-use crate::attempt::{Attempt, either};
+use crate::attempt::{self, Attempt, Pipe};
 use crate::link::Link;
 use crate::os::{self, Children, Interests};
 use crate::output::Relay;
-use crate::run::Pipe;
 use crate::{crash_point, outcome, remains, spool};
 
 enum Phase {
     Idle,
     /// The job must not start before the store knows who has it.
     Holding(Box<Job>, Vec<OwnedFd>),
-    Running(Attempt),
+    Running(Box<dyn Attempt>),
     /// With the output that a slow caller has yet to take.
     Ended(AttemptId, Box<Ending>, Vec<Relay>),
     Leaving(Vec<Relay>),
@@ -88,11 +87,11 @@ impl Worker<'_> {
         interests.read(Ready::Orders, self.link.fd());
         interests.write(Ready::LinkWritable, self.link.fd().filter(|_| self.link.is_backed_up()));
         let mut deadline = self.link.retry_at();
-        if let Phase::Running(run) = phase {
-            either!(run, interests(&mut interests));
+        if let Phase::Running(attempt) = phase {
+            attempt.interests(&mut interests);
             interests.read(Ready::Child, Some(self.children.as_fd()));
-            let report_at = either!(run, report_due()).filter(|_| self.can_report());
-            deadline = [deadline, either!(run, deadline()), report_at].into_iter().flatten().min();
+            let report_at = attempt.report_due().filter(|_| self.can_report());
+            deadline = [deadline, attempt.deadline(), report_at].into_iter().flatten().min();
         }
         if let Phase::Ended(.., relays) = phase {
             for relay in relays {
@@ -112,8 +111,8 @@ impl Worker<'_> {
                 return self.link.receive().into_iter().fold(phase, |phase, order| self.obey(order, phase));
             }
             (Ready::LinkWritable, _) => self.link.flush(),
-            (Ready::Child, Phase::Running(run)) => either!(run, reap(&self.children)),
-            (Ready::Pipe(pipe), Phase::Running(run)) => either!(run, transfer(pipe)),
+            (Ready::Child, Phase::Running(attempt)) => attempt.reap(&self.children),
+            (Ready::Pipe(pipe), Phase::Running(attempt)) => attempt.transfer(pipe),
             (Ready::Caller, Phase::Ended(.., relays)) => relays.retain_mut(|relay| {
                 relay.flush();
                 relay.blocked().is_some()
@@ -137,10 +136,10 @@ impl Worker<'_> {
             (Order::Go, Phase::Holding(job, streams)) => {
                 crash_point!("worker-before-spawn");
                 let (id, tally) = (job.id, job.tally.clone());
-                let started = Attempt::start(self.home, self.id.process, *job, streams);
+                let started = attempt::start(self.home, self.id.process, *job, streams);
                 crash_point!("worker-after-spawn");
                 match started {
-                    Ok(run) => Phase::Running(run),
+                    Ok(attempt) => Phase::Running(attempt),
                     Err(refusal) => self.end(id, outcome::unstarted(tally, Some(refusal)), Vec::new()),
                 }
             }
@@ -150,10 +149,10 @@ impl Worker<'_> {
             (Order::Stop { .. }, Phase::Holding(job, _)) => {
                 self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
             }
-            (order, Phase::Running(mut run)) => {
+            (order, Phase::Running(mut attempt)) => {
                 self.dismissed |= matches!(order, Order::Dismiss);
-                either!(&mut run, obey(order));
-                Phase::Running(run)
+                attempt.obey(order);
+                Phase::Running(attempt)
             }
             (Order::Release, Phase::Ended(..)) => Phase::Idle,
             (Order::Dismiss, Phase::Ended(.., relays) | Phase::Leaving(relays)) => Phase::Leaving(relays),
@@ -180,22 +179,22 @@ impl Worker<'_> {
             {
                 self.end(job.id, outcome::unstarted(job.tally, None), Vec::new())
             }
-            Phase::Running(mut run) => {
-                if let Some(patience) = abandoned(either!(&run, limits()).duration(Key::SessionGoneTimeout)) {
-                    either!(&mut run, condemn(supervisor_lost(patience)));
+            Phase::Running(mut attempt) => {
+                if let Some(patience) = abandoned(attempt.limits().duration(Key::SessionGoneTimeout)) {
+                    attempt.condemn(supervisor_lost(patience));
                 }
-                either!(&mut run, advance());
-                if either!(&run, is_over()) {
-                    let id = either!(&run, id());
-                    let (ending, relays) = either!(&mut run, finish());
-                    drop(run);
+                attempt.advance();
+                if attempt.is_over() {
+                    let id = attempt.id();
+                    let (ending, relays) = attempt.finish();
+                    drop(attempt);
                     let ended = self.end(id, ending, relays);
                     return self.advance(ended);
                 }
-                if self.can_report() && either!(&run, report_due()).is_some_and(|due| due <= Instant::now()) {
-                    self.link.send(&Notice::Report(either!(&mut run, report()).into()));
+                if self.can_report() && attempt.report_due().is_some_and(|due| due <= Instant::now()) {
+                    self.link.send(&Notice::Report(attempt.report().into()));
                 }
-                Phase::Running(run)
+                Phase::Running(attempt)
             }
             // Where the end file cannot be written, this process is the ending's only copy, so it stays.
             // It stays in touch for a slow caller too: alive and silent, it would be taken for frozen.
@@ -223,9 +222,7 @@ impl Worker<'_> {
     fn rejoin(&mut self, phase: &mut Phase) {
         let (id, state) = match phase {
             Phase::Holding(job, _) => (job.id, None),
-            Phase::Running(run) => {
-                (either!(&*run, id()), Some(Notice::Report(either!(run, whole_report()).into())))
-            }
+            Phase::Running(attempt) => (attempt.id(), Some(Notice::Report(attempt.whole_report().into()))),
             Phase::Ended(id, ending, _) => (*id, Some(Notice::Ended(ending.clone()))),
             Phase::Idle | Phase::Leaving(_) => return,
         };

@@ -19,6 +19,12 @@ pub enum Change {
     Continued,
 }
 
+impl Change {
+    pub(crate) fn is_death(self) -> bool {
+        matches!(self, Self::Exited(_) | Self::Killed(_))
+    }
+}
+
 /// Makes this process the parent of every orphan below it. Readable when a child has changed.
 pub struct Children(SignalFd);
 

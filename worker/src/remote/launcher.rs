@@ -101,7 +101,7 @@ impl Launcher {
         self.has_children = children.reap(|pid, change| {
             if self.end.is_none() && self.process.is_some_and(|process| process.pid == pid) {
                 self.is_frozen = change == Change::Stopped;
-                self.end = Some(change).filter(|_| !matches!(change, Change::Stopped | Change::Continued));
+                self.end = change.is_death().then_some(change);
             }
         });
         self.ladder.after_death();

@@ -17,6 +17,7 @@ use subvisor_protocol::{Bytes, Home, Reason, World};
 
 use super::channel::{Channel, LINE_END};
 use super::{Inbound, Outbound, Patience, variables, warden};
+use crate::attempt::Attempt;
 use crate::os::{self, Children, Interests, Terminations};
 use crate::outcome;
 use crate::run::Run;
