@@ -90,7 +90,7 @@ impl Home {
     }
 
     /// Whether this process runs in one of this home's tasks.
-    pub fn encloses_caller(&self) -> bool {
+    pub(crate) fn encloses_caller(&self) -> bool {
         let identity = |home: &Self| fs::metadata(&home.root).ok().map(|folder| (folder.dev(), folder.ino()));
         Self::enclosing().any(|home| identity(&home) == identity(self))
     }
@@ -164,7 +164,7 @@ impl Home {
         self.root.join("tasks.db")
     }
 
-    pub fn logs(&self) -> PathBuf {
+    pub(crate) fn logs(&self) -> PathBuf {
         self.root.join("logs")
     }
 

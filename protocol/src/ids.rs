@@ -109,7 +109,7 @@ pub struct CallId(pub i64);
 
 impl CallId {
     /// Random below a coarse time, which keeps the store's index appending.
-    pub fn fresh() -> Self {
+    pub(crate) fn fresh() -> Self {
         let seconds = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_secs();
         Self((seconds << 44 | os::random() >> 20).cast_signed())
     }

@@ -11,6 +11,8 @@
 //! # }
 //! ```
 
+#![warn(unreachable_pub)]
+
 mod bytes;
 mod client;
 pub mod codec;

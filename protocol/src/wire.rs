@@ -70,7 +70,7 @@ impl Wire {
     }
 
     /// Whether the other end is there, and has said nothing that was not asked for.
-    pub fn is_quiet(&self) -> bool {
+    pub(crate) fn is_quiet(&self) -> bool {
         recv(self.stream.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) == Err(Errno::EAGAIN)
     }
 

@@ -16,9 +16,9 @@ use crate::run::Run;
 use crate::spool;
 use crate::worker::Ready;
 
-pub const STDOUT: usize = 0;
+pub(crate) const STDOUT: usize = 0;
 
-pub enum Pipe {
+pub(crate) enum Pipe {
     Stdin,
     /// stdout is 0, stderr is 1.
     Output(usize),
@@ -26,7 +26,7 @@ pub enum Pipe {
 }
 
 /// What a worker's loop needs of a [`Run`] or a [`Bridge`].
-pub trait Attempt {
+pub(crate) trait Attempt {
     fn id(&self) -> AttemptId;
     fn limits(&self) -> &Limits;
 
@@ -56,7 +56,7 @@ pub trait Attempt {
     fn finish(&mut self) -> (Ending, Vec<Relay>);
 }
 
-pub fn start(
+pub(crate) fn start(
     home: &Home,
     worker: ProcessId,
     mut job: Job,

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 
 #[derive(Default)]
-pub struct Feed {
+pub(crate) struct Feed {
     pipe: Option<File>,
     queue: VecDeque<Vec<u8>>,
     written: usize,
@@ -14,15 +14,15 @@ pub struct Feed {
 }
 
 impl Feed {
-    pub fn new(pipe: Option<File>) -> Self {
+    pub(crate) fn new(pipe: Option<File>) -> Self {
         Self { pipe, ..Self::default() }
     }
 
-    pub fn is_open(&self) -> bool {
+    pub(crate) fn is_open(&self) -> bool {
         self.pipe.is_some() && !self.closing
     }
 
-    pub fn push(&mut self, bytes: Vec<u8>) {
+    pub(crate) fn push(&mut self, bytes: Vec<u8>) {
         if self.is_open() {
             self.queue.push_back(bytes);
             self.flush();
@@ -30,25 +30,25 @@ impl Feed {
     }
 
     /// Closes the pipe once all that is queued is written.
-    pub fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         self.closing = true;
         self.flush();
     }
 
-    pub fn waiting_bytes(&self) -> usize {
+    pub(crate) fn waiting_bytes(&self) -> usize {
         self.queue.iter().map(Vec::len).sum()
     }
 
-    pub fn waiting(&self) -> usize {
+    pub(crate) fn waiting(&self) -> usize {
         self.queue.len()
     }
 
     /// The pipe, while something waits for room in it.
-    pub fn blocked(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn blocked(&self) -> Option<BorrowedFd<'_>> {
         self.pipe.as_ref().filter(|_| !self.queue.is_empty()).map(File::as_fd)
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         while let (Some(pipe), Some(front)) = (&mut self.pipe, self.queue.front()) {
             match pipe.write(&front[self.written..]) {
                 Ok(bytes) if self.written + bytes < front.len() => self.written += bytes,

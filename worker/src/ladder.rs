@@ -32,18 +32,18 @@ enum Rung {
     GaveUp,
 }
 
-pub struct Ladder {
+pub(crate) struct Ladder {
     worker: ProcessId,
     rung: Rung,
 }
 
 impl Ladder {
-    pub fn new(worker: ProcessId) -> Self {
+    pub(crate) fn new(worker: ProcessId) -> Self {
         Self { worker, rung: Rung::Ground }
     }
 
     /// The latest signal that was sent.
-    pub fn signalled(&self) -> Option<Step> {
+    pub(crate) fn signalled(&self) -> Option<Step> {
         match self.rung {
             Rung::Ground | Rung::Wait { .. } => None,
             Rung::Term { .. } => Some(Step::Term),
@@ -51,11 +51,11 @@ impl Ladder {
         }
     }
 
-    pub fn has_given_up(&self) -> bool {
+    pub(crate) fn has_given_up(&self) -> bool {
         matches!(self.rung, Rung::GaveUp)
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         match self.rung {
             Rung::Ground | Rung::GaveUp => None,
             Rung::Wait { until, .. } | Rung::Term { until, .. } => Some(until),
@@ -64,7 +64,7 @@ impl Ladder {
     }
 
     /// SIGTERM after `wait`, and SIGKILL `term_for` later. A ladder under way can only be shortened.
-    pub fn climb(&mut self, wait: Duration, term_for: Duration) {
+    pub(crate) fn climb(&mut self, wait: Duration, term_for: Duration) {
         let term_at = Instant::now() + wait;
         match &mut self.rung {
             Rung::Ground => self.rung = Rung::Wait { until: term_at, then_term_for: term_for },
@@ -77,7 +77,7 @@ impl Ladder {
         }
     }
 
-    pub fn kill(&mut self) {
+    pub(crate) fn kill(&mut self) {
         if self.signalled() != Some(Step::Kill) {
             let now = Instant::now();
             self.rung = Rung::Kill { again_at: now, until: now + KILL_PATIENCE };
@@ -85,7 +85,7 @@ impl Ladder {
     }
 
     /// A death may have left orphans that the last walk did not see.
-    pub fn after_death(&mut self) {
+    pub(crate) fn after_death(&mut self) {
         match &mut self.rung {
             Rung::Term { told, .. } => terminate_new_branches(self.worker, told),
             Rung::Kill { .. } => tree::kill_children(|_| false),
@@ -94,7 +94,7 @@ impl Ladder {
     }
 
     /// Takes one step, if one is due.
-    pub fn advance(&mut self) {
+    pub(crate) fn advance(&mut self) {
         let now = Instant::now();
         if self.deadline().is_none_or(|deadline| now < deadline) {
             return;

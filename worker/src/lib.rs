@@ -3,6 +3,8 @@
 //! A worker is one thread around `poll`, forked from the small [`nursery`]. It is a subreaper, so
 //! every descendant stays below it, and "no children" proves that the tree is empty.
 
+#![warn(unreachable_pub)]
+
 mod agent;
 mod attempt;
 mod feed;

@@ -15,7 +15,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(10);
 const SLOWEST_RETRY: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
-pub struct Link {
+pub(crate) struct Link {
     connection: Option<Connection>,
     /// Set from the moment a supervisor went away until one of this version has greeted.
     outage: Option<Outage>,
@@ -43,39 +43,39 @@ impl Connection {
 }
 
 impl Link {
-    pub fn new(stream: UnixStream) -> Self {
+    pub(crate) fn new(stream: UnixStream) -> Self {
         Self { connection: Connection::new(stream, Vec::new()), ..Self::default() }
     }
 
-    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+    pub(crate) fn fd(&self) -> Option<BorrowedFd<'_>> {
         self.connection.as_ref().map(|connection| connection.stream.as_fd())
     }
 
-    pub fn is_up(&self) -> bool {
+    pub(crate) fn is_up(&self) -> bool {
         self.connection.is_some()
     }
 
     /// The supervisor has not read all that it was sent.
-    pub fn is_backed_up(&self) -> bool {
+    pub(crate) fn is_backed_up(&self) -> bool {
         self.connection.as_ref().is_some_and(|connection| !connection.outbox.is_empty())
     }
 
     /// How long there has been no supervisor. One that is merely stopped still counts as there.
-    pub fn down_for(&self) -> Option<Duration> {
+    pub(crate) fn down_for(&self) -> Option<Duration> {
         self.outage.as_ref().filter(|_| !self.is_up()).map(|outage| outage.since.elapsed())
     }
 
     /// The last supervisor left by its own will, and so with no task unfinished.
-    pub fn is_deserted(&self) -> bool {
+    pub(crate) fn is_deserted(&self) -> bool {
         self.is_deserted
     }
 
-    pub fn retry_at(&self) -> Option<Instant> {
+    pub(crate) fn retry_at(&self) -> Option<Instant> {
         self.outage.as_ref().filter(|_| !self.is_up()).map(|outage| outage.retry_at)
     }
 
     /// Tries to connect, if it is time to. True on a new connection, which knows nothing yet.
-    pub fn reconnect(&mut self, home: &Home) -> bool {
+    pub(crate) fn reconnect(&mut self, home: &Home) -> bool {
         let Some(late) = self.retry_at().and_then(|at| Instant::now().checked_duration_since(at)) else {
             return false;
         };
@@ -97,14 +97,14 @@ impl Link {
         self.is_up()
     }
 
-    pub fn send(&mut self, notice: &Notice) {
+    pub(crate) fn send(&mut self, notice: &Notice) {
         if let (Some(connection), Ok(frame)) = (&mut self.connection, codec::encode(notice)) {
             connection.outbox.extend(frame);
             self.flush();
         }
     }
 
-    pub fn flush(&mut self) {
+    pub(crate) fn flush(&mut self) {
         let Some(Connection { stream, outbox, sent, .. }) = &mut self.connection else { return };
         match socket::send(stream.as_fd(), &outbox[*sent..], &[]) {
             Ok(bytes) => *sent += bytes,
@@ -119,7 +119,7 @@ impl Link {
     }
 
     /// Reads once, and gives the orders that are now whole.
-    pub fn receive(&mut self) -> Vec<Order> {
+    pub(crate) fn receive(&mut self) -> Vec<Order> {
         let mut orders = Vec::new();
         if self.read_into(&mut orders).is_none() {
             self.lose();
@@ -145,7 +145,7 @@ impl Link {
     }
 
     /// The descriptors that came with the latest job.
-    pub fn take_fds(&mut self) -> Vec<OwnedFd> {
+    pub(crate) fn take_fds(&mut self) -> Vec<OwnedFd> {
         self.connection.as_mut().map(|connection| std::mem::take(&mut connection.fds)).unwrap_or_default()
     }
 

@@ -14,28 +14,28 @@ const BYTES_A_MILLISECOND: u64 = 2 << 20;
 /// Looking takes at most one part in this of a core, however large the tree.
 const REST: u32 = 20;
 
-pub struct MemoryGuard {
+pub(crate) struct MemoryGuard {
     limit: u64,
     due: Instant,
 }
 
-pub struct Excess {
+pub(crate) struct Excess {
     pub bytes: u64,
     /// It is so far over that the machine cannot wait for its grace.
     pub is_dire: bool,
 }
 
 impl MemoryGuard {
-    pub fn new(limits: &Limits) -> Option<Self> {
+    pub(crate) fn new(limits: &Limits) -> Option<Self> {
         limits.get(Key::MaxMemoryBytes).map(|limit| Self { limit, due: Instant::now() + FASTEST })
     }
 
-    pub fn deadline(&self) -> Instant {
+    pub(crate) fn deadline(&self) -> Instant {
         self.due
     }
 
     /// Takes a look if one is due.
-    pub fn check(&mut self, worker: ProcessId) -> Option<Excess> {
+    pub(crate) fn check(&mut self, worker: ProcessId) -> Option<Excess> {
         let began = Some(Instant::now()).filter(|now| *now >= self.due)?;
         let members = tree::descendants(worker);
         let mut bytes = members.iter().map(tree::resident_bytes).sum();

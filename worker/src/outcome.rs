@@ -12,17 +12,17 @@ use subvisor_protocol::{Bytes, Reason};
 use crate::os::{Change, SpawnError, Stage};
 
 /// A program that could not start, with the exit code that a shell would give.
-pub struct Refusal {
+pub(crate) struct Refusal {
     pub exit_code: i32,
     pub message: String,
 }
 
 impl Refusal {
-    pub fn cannot_start(why: impl std::fmt::Display) -> Self {
+    pub(crate) fn cannot_start(why: impl std::fmt::Display) -> Self {
         Self { exit_code: 126, message: format!("Cannot start the program: {why}.") }
     }
 
-    pub fn of_spawn(error: SpawnError, program: &Bytes, cwd: &Bytes) -> Self {
+    pub(crate) fn of_spawn(error: SpawnError, program: &Bytes, cwd: &Bytes) -> Self {
         let (name, cause) = (quote(&program.lossy()), error.cause.desc());
         let is_path = program.0.contains(&b'/');
         let exists = is_path && Path::new(cwd.as_os_str()).join(program.as_os_str()).exists();
@@ -58,7 +58,7 @@ impl Refusal {
 }
 
 /// The ending of a job whose program never ran: it was refused, or nobody said go.
-pub fn unstarted(tally: Tally, refusal: Option<Refusal>) -> Ending {
+pub(crate) fn unstarted(tally: Tally, refusal: Option<Refusal>) -> Ending {
     Ending {
         report: Report { tally, ..Report::default() },
         untouched: refusal.is_none(),
@@ -70,7 +70,7 @@ pub fn unstarted(tally: Tally, refusal: Option<Refusal>) -> Ending {
     }
 }
 
-pub fn of_command(end: Option<Change>) -> Option<Verdict> {
+pub(crate) fn of_command(end: Option<Change>) -> Option<Verdict> {
     let reason = match end {
         Some(Change::Exited(0)) => return None,
         Some(Change::Exited(_)) => Reason::Exit,
@@ -80,12 +80,12 @@ pub fn of_command(end: Option<Change>) -> Option<Verdict> {
 }
 
 /// For an agent that neither answered nor reported an error.
-pub fn of_speechless_agent(end: Option<Change>) -> Verdict {
+pub(crate) fn of_speechless_agent(end: Option<Change>) -> Verdict {
     Reason::Crashed.because(format!("The agent {} and gave no answer.", describe(end)))
 }
 
 /// An agent whose stdout is its answer can report an error only by its exit code.
-pub fn of_plain_agent(end: Option<Change>, answered: bool) -> Option<Verdict> {
+pub(crate) fn of_plain_agent(end: Option<Change>, answered: bool) -> Option<Verdict> {
     match end {
         Some(Change::Exited(0)) if answered => None,
         Some(Change::Exited(1..)) => {
@@ -95,7 +95,7 @@ pub fn of_plain_agent(end: Option<Change>, answered: bool) -> Option<Verdict> {
     }
 }
 
-pub fn describe(end: Option<Change>) -> String {
+pub(crate) fn describe(end: Option<Change>) -> String {
     match end {
         Some(Change::Exited(code)) => format!("exited with code {code}"),
         Some(Change::Killed(number)) => match Signal::try_from(number) {

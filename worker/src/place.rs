@@ -12,7 +12,7 @@ use crate::os::landlock;
 use crate::outcome::Refusal;
 use crate::runner;
 
-pub struct Place {
+pub(crate) struct Place {
     pub cwd: Bytes,
     pub sandbox: Vec<OwnedFd>,
     /// `None` removes a variable.
@@ -20,7 +20,7 @@ pub struct Place {
 }
 
 impl Place {
-    pub fn prepare(
+    pub(crate) fn prepare(
         home: &Home,
         run: RunId,
         Launch { cwd, isolation, programs, .. }: &Launch,
@@ -45,7 +45,7 @@ impl Place {
         Ok(place)
     }
 
-    pub fn adjust<'a>(&'a self, env: &mut BTreeMap<&'a Bytes, &'a Bytes>) {
+    pub(crate) fn adjust<'a>(&'a self, env: &mut BTreeMap<&'a Bytes, &'a Bytes>) {
         for (name, value) in &self.variables {
             match value {
                 Some(value) => env.insert(name, value),

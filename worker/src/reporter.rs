@@ -16,14 +16,14 @@ const BEATS: u128 = 8;
 const MAX_WARNINGS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
+pub(crate) enum Urgency {
     Heartbeat,
     Routine,
     Soon,
     Immediate,
 }
 
-pub struct Reporter {
+pub(crate) struct Reporter {
     /// All notes are kept, for a supervisor that takes over.
     pub state: Report,
     urgency: Urgency,
@@ -38,7 +38,7 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(state: Report, limits: &Limits) -> Self {
+    pub(crate) fn new(state: Report, limits: &Limits) -> Self {
         let now = Instant::now();
         let mut reporter = Self {
             state,
@@ -55,7 +55,7 @@ impl Reporter {
         reporter
     }
 
-    pub fn set_limits(&mut self, limits: &Limits) {
+    pub(crate) fn set_limits(&mut self, limits: &Limits) {
         let gone = limits.duration(Key::SessionGoneTimeout);
         // News must arrive well inside the clocks that it resets.
         let clocks = Key::SILENCE_CLOCKS.into_iter().filter_map(|key| limits.duration(key)).chain(gone);
@@ -64,42 +64,42 @@ impl Reporter {
     }
 
     /// Lets the first report wait a moment, so that a short run needs none but its ending.
-    pub fn defer_start(&mut self) {
+    pub(crate) fn defer_start(&mut self) {
         self.urgency = Urgency::Soon;
     }
 
-    pub fn unsent_notes(&self) -> usize {
+    pub(crate) fn unsent_notes(&self) -> usize {
         self.state.notes.len() - self.notes_sent
     }
 
-    pub fn mark(&mut self, urgency: Urgency) {
+    pub(crate) fn mark(&mut self, urgency: Urgency) {
         self.urgency = self.urgency.max(urgency);
     }
 
-    pub fn progress(&mut self) {
+    pub(crate) fn progress(&mut self) {
         self.state.progress += 1;
         self.progress_at = Instant::now();
         self.mark(Urgency::Routine);
     }
 
     /// Says when the latest progress was, where another worker counts it.
-    pub fn date_progress(&mut self, age: Duration) {
+    pub(crate) fn date_progress(&mut self, age: Duration) {
         self.progress_at = Instant::now().checked_sub(age).unwrap_or(self.progress_at);
     }
 
-    pub fn note(&mut self, note: EventKind) {
+    pub(crate) fn note(&mut self, note: EventKind) {
         self.state.notes.push((Timestamp::now(), note));
         self.mark(Urgency::Routine);
     }
 
-    pub fn warn(&mut self, message: String) {
+    pub(crate) fn warn(&mut self, message: String) {
         self.warnings += 1;
         if self.warnings <= MAX_WARNINGS {
             self.note(EventKind::Warning { message });
         }
     }
 
-    pub fn due(&self) -> Option<Instant> {
+    pub(crate) fn due(&self) -> Option<Instant> {
         let interval = match self.urgency {
             Urgency::Heartbeat => self.heartbeat?.saturating_sub(self.off_beat),
             Urgency::Routine => self.routine,
@@ -110,11 +110,11 @@ impl Reporter {
     }
 
     /// Makes the next report one that assumes nothing was heard before.
-    pub fn rewind(&mut self) {
+    pub(crate) fn rewind(&mut self) {
         self.notes_sent = 0;
     }
 
-    pub fn take(&mut self) -> Report {
+    pub(crate) fn take(&mut self) -> Report {
         let notes = std::mem::take(&mut self.state.notes);
         let mut report = Report { notes: notes[self.notes_sent..].into(), ..self.state.clone() };
         self.state.notes = notes;

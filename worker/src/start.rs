@@ -19,7 +19,7 @@ use crate::place::Place;
 use crate::runner::{self, Brief, Invocation};
 use crate::{os, spool};
 
-pub struct Started {
+pub(crate) struct Started {
     pub pid: i32,
     /// stdout and stderr.
     pub pipes: [File; 2],
@@ -30,7 +30,7 @@ pub struct Started {
 }
 
 /// `stdin` is a foreground caller's own.
-pub fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<Started, Refusal> {
+pub(crate) fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<Started, Refusal> {
     let parts = spool::parts(home, &job.source)?;
     let (world, launch) = &*parts;
     let program = launch.programs.get(job.program).ok_or_else(|| Refusal::cannot_start("none was named"))?;
@@ -104,17 +104,17 @@ fn brief(
 }
 
 /// A pipe for a program's output: this process's end, and the program's.
-pub fn capture() -> Result<(File, OwnedFd), Refusal> {
+pub(crate) fn capture() -> Result<(File, OwnedFd), Refusal> {
     let (ours, theirs) = os::pipe().map_err(Refusal::cannot_start)?;
     Ok((own_end(ours)?, theirs))
 }
 
-pub fn own_end(pipe: OwnedFd) -> Result<File, Refusal> {
+pub(crate) fn own_end(pipe: OwnedFd) -> Result<File, Refusal> {
     os::set_nonblocking(&pipe, true).map(|()| pipe.into()).map_err(Refusal::cannot_start)
 }
 
 /// Asks an agent CLI for its version, once its stream has proved unreadable.
-pub struct VersionCheck {
+pub(crate) struct VersionCheck {
     argv: Vec<Bytes>,
     env: Vec<(Bytes, Bytes)>,
     cwd: Bytes,
@@ -141,7 +141,7 @@ impl VersionCheck {
     }
 
     /// False if it was asked before, or cannot start.
-    pub fn ask(&mut self) -> bool {
+    pub(crate) fn ask(&mut self) -> bool {
         let Some((answer, stdout)) = self.answer.is_none().then(capture).and_then(Result::ok) else {
             return false;
         };
@@ -159,7 +159,7 @@ impl VersionCheck {
     }
 
     /// The first line that it printed, if it was asked.
-    pub fn answer(self) -> Option<String> {
+    pub(crate) fn answer(self) -> Option<String> {
         let mut bytes = [0; 1024];
         let length = self.answer?.read(&mut bytes).unwrap_or(0);
         Some(String::from_utf8_lossy(&bytes[..length]).lines().next().unwrap_or("unknown").into())

@@ -27,7 +27,7 @@ enum Phase {
     Leaving(Vec<Relay>),
 }
 
-pub enum Ready {
+pub(crate) enum Ready {
     Orders,
     LinkWritable,
     Child,
@@ -39,7 +39,7 @@ pub enum Ready {
 }
 
 impl Ready {
-    pub fn is_output(&self) -> bool {
+    pub(crate) fn is_output(&self) -> bool {
         matches!(self, Self::Pipe(Pipe::Output(_)))
     }
 }
@@ -54,12 +54,12 @@ struct Worker<'a> {
 }
 
 /// From here on, all that this process starts carries its tag and stays below it.
-pub fn become_worker() -> io::Result<(WorkerId, Children)> {
+pub(crate) fn become_worker() -> io::Result<(WorkerId, Children)> {
     let process = ProcessId::of(own_pid()).ok_or(io::ErrorKind::NotFound)?;
     Ok((WorkerId { process, tag: Tag::adopt()? }, Children::adopt()?))
 }
 
-pub fn serve(home: &Home, link: UnixStream) -> io::Result<()> {
+pub(crate) fn serve(home: &Home, link: UnixStream) -> io::Result<()> {
     os::leave_session();
     os::set_name(c"subvisor-worker");
     let (id, children) = become_worker()?;

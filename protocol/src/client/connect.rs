@@ -38,7 +38,7 @@ pub(super) struct Line {
 }
 
 impl Line {
-    pub fn new(client: &Client, streams: Vec<OwnedFd>) -> Self {
+    pub(super) fn new(client: &Client, streams: Vec<OwnedFd>) -> Self {
         Self {
             client: client.clone(),
             id: CallId::fresh(),
@@ -49,12 +49,12 @@ impl Line {
         }
     }
 
-    pub fn is_connected(&self) -> bool {
+    pub(super) fn is_connected(&self) -> bool {
         self.wire.is_some()
     }
 
     /// Sends `request` until a supervisor answers it.
-    pub async fn call(&mut self, request: Request) -> Result<Reply> {
+    pub(super) async fn call(&mut self, request: Request) -> Result<Reply> {
         let mut call = self.envelope(request);
         loop {
             if let Some(reply) = self.exchange(&mut call, true).await? {
@@ -64,11 +64,11 @@ impl Line {
     }
 
     /// Sends `request` once. `None` means that the connection broke, and what it watched is forgotten.
-    pub async fn try_call(&mut self, request: Request) -> Result<Option<Reply>> {
+    pub(super) async fn try_call(&mut self, request: Request) -> Result<Option<Reply>> {
         self.exchange(&mut self.envelope(request), true).await
     }
 
-    pub async fn call_if_running(mut self, request: Request) -> Result<Option<Reply>> {
+    pub(super) async fn call_if_running(mut self, request: Request) -> Result<Option<Reply>> {
         let mut call = self.envelope(request);
         while is_held(&self.client.home)? {
             if let Some(reply) = self.exchange(&mut call, false).await? {
@@ -81,7 +81,7 @@ impl Line {
 
     /// For a wait with no end, which must not undo a shutdown: once its client has had a supervisor,
     /// it waits for somebody else to start the next.
-    pub async fn call_as_onlooker(&mut self, request: Request) -> Result<Reply> {
+    pub(super) async fn call_as_onlooker(&mut self, request: Request) -> Result<Reply> {
         let is_first_contact = self.client.idle.lock().is_ok_and(|idle| idle.is_empty());
         if is_first_contact && let Some(reply) = self.try_call(request.clone()).await? {
             return Ok(reply);
@@ -90,7 +90,7 @@ impl Line {
     }
 
     /// As [`Self::call`], but it waits for somebody else to start a supervisor.
-    pub async fn call_when_running(&mut self, request: Request) -> Result<Reply> {
+    pub(super) async fn call_when_running(&mut self, request: Request) -> Result<Reply> {
         let mut call = self.envelope(request);
         loop {
             if let Some(reply) = self.exchange(&mut call, false).await? {
@@ -100,7 +100,7 @@ impl Line {
         }
     }
 
-    pub async fn shutdown(self) -> Result<bool> {
+    pub(super) async fn shutdown(self) -> Result<bool> {
         let home = &self.client.home;
         while let Some(mut wire) = self.connect(false).await? {
             let supervisor = socket::same_user_peer(&wire.stream).ok().and_then(ProcessId::of);
@@ -131,7 +131,7 @@ impl Line {
     }
 
     /// Offers the connection to later calls. It must have no watch or delivery left on it.
-    pub fn put_back(&mut self) {
+    pub(super) fn put_back(&mut self) {
         if let (Some(wire), Ok(mut idle)) = (self.wire.take(), self.client.idle.lock())
             && idle.len() < MAX_IDLE_CONNECTIONS
         {

@@ -32,7 +32,7 @@ pub struct Inheritance {
 }
 
 impl Inheritance {
-    pub fn current() -> Self {
+    pub(crate) fn current() -> Self {
         Self {
             umask: current_umask().unwrap_or(0o022),
             // SAFETY: the call takes no pointer, and cannot fail for the calling process.

@@ -28,7 +28,7 @@ pub fn own_pid() -> i32 {
     nix::unistd::getpid().as_raw()
 }
 
-pub fn own_uid() -> u32 {
+pub(crate) fn own_uid() -> u32 {
     nix::unistd::geteuid().as_raw()
 }
 

@@ -115,7 +115,7 @@ impl ProcessId {
 pub struct Handle(OwnedFd);
 
 impl Handle {
-    pub fn signal(&self, signal: Signal) -> bool {
+    pub(crate) fn signal(&self, signal: Signal) -> bool {
         let no_info = std::ptr::null::<libc::siginfo_t>();
         // SAFETY: the descriptor is open, and the only pointer may be null.
         unsafe {

@@ -38,7 +38,7 @@ impl Tag {
     }
 
     /// The tag of this process.
-    pub fn inherited() -> Option<Self> {
+    pub(crate) fn inherited() -> Option<Self> {
         Self::of(0)
     }
 

@@ -23,14 +23,14 @@ struct Sampling {
     last: Option<HashMap<ProcessId, Counters>>,
 }
 
-pub struct Activity {
+pub(super) struct Activity {
     /// `None` where no clock cares.
     interval: Option<Duration>,
     sampling: Option<Sampling>,
 }
 
 impl Activity {
-    pub fn new(limits: &Limits) -> Self {
+    pub(super) fn new(limits: &Limits) -> Self {
         let shortest = Key::SILENCE_CLOCKS.into_iter().filter_map(|key| limits.duration(key)).min();
         Self {
             interval: shortest.map(|clock| (clock / 5).clamp(FASTEST_SAMPLE, SLOWEST_SAMPLE)),
@@ -38,12 +38,17 @@ impl Activity {
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(super) fn deadline(&self) -> Option<Instant> {
         Some(self.sampling.as_ref()?.at + self.interval?)
     }
 
     /// Takes a sample if one is due, and says whether work was done since the last.
-    pub fn is_working(&mut self, call_is_open: bool, worker: ProcessId, program: Option<ProcessId>) -> bool {
+    pub(super) fn is_working(
+        &mut self,
+        call_is_open: bool,
+        worker: ProcessId,
+        program: Option<ProcessId>,
+    ) -> bool {
         if !call_is_open {
             self.sampling = None;
             return false;

@@ -19,7 +19,7 @@ struct Call {
     is_open: bool,
 }
 
-pub struct Calls {
+pub(super) struct Calls {
     by_id: HashMap<u64, Call>,
     order: VecDeque<u64>,
     open: usize,
@@ -29,7 +29,7 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn new(limits: &Limits) -> Self {
+    pub(super) fn new(limits: &Limits) -> Self {
         Self {
             by_id: HashMap::new(),
             order: VecDeque::new(),
@@ -39,22 +39,27 @@ impl Calls {
         }
     }
 
-    pub fn set_limits(&mut self, limits: &Limits) {
+    pub(super) fn set_limits(&mut self, limits: &Limits) {
         self.loops.threshold = threshold(limits);
     }
 
     /// Whether the call has begun, and its input is still to come.
-    pub fn awaits_input(&self, id: Option<&str>) -> bool {
+    pub(super) fn awaits_input(&self, id: Option<&str>) -> bool {
         id.is_some()
             && self.by_id.get(&self.key(id)).is_some_and(|call| call.is_open && call.position.is_none())
     }
 
-    pub fn any_open(&self) -> bool {
+    pub(super) fn any_open(&self) -> bool {
         self.open > 0
     }
 
     /// Whether the call is new, and what the loop breaker makes of it.
-    pub fn open(&mut self, id: Option<&str>, name: &str, input: Option<&Value>) -> (bool, Option<Finding>) {
+    pub(super) fn open(
+        &mut self,
+        id: Option<&str>,
+        name: &str,
+        input: Option<&Value>,
+    ) -> (bool, Option<Finding>) {
         self.anonymous += u64::from(id.is_none());
         let key = self.key(id);
         let is_new = !self.by_id.contains_key(&key);
@@ -69,7 +74,7 @@ impl Calls {
         (is_new, finding)
     }
 
-    pub fn close(&mut self, id: Option<&str>, output: &str) {
+    pub(super) fn close(&mut self, id: Option<&str>, output: &str) {
         let key = self.key(id);
         let Some(call) = self.by_id.get_mut(&key).filter(|call| call.is_open) else { return };
         call.is_open = false;

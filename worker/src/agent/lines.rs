@@ -1,22 +1,22 @@
 //! Splitting a stream into lines, in bounded memory.
 
-pub const MAX_LINE_BYTES: usize = 16 << 20;
+pub(crate) const MAX_LINE_BYTES: usize = 16 << 20;
 
-pub enum Line<'a> {
+pub(crate) enum Line<'a> {
     Whole(&'a [u8]),
     /// It had this many bytes.
     TooLong(u64),
 }
 
 #[derive(Default)]
-pub struct Lines {
+pub(crate) struct Lines {
     partial: Vec<u8>,
     /// The length so far of the unfinished line, also once it is too long to keep.
     length: u64,
 }
 
 impl Lines {
-    pub fn push(&mut self, mut bytes: &[u8], mut each: impl FnMut(Line)) {
+    pub(crate) fn push(&mut self, mut bytes: &[u8], mut each: impl FnMut(Line)) {
         while let Some(end) = memchr::memchr(b'\n', bytes) {
             if self.length == 0 && end <= MAX_LINE_BYTES {
                 each(Line::Whole(&bytes[..end]));

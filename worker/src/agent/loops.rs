@@ -8,7 +8,7 @@ const LONGEST_CYCLE: usize = 8;
 /// Enough to find the calls that the results of a burst of parallel ones belong to.
 const HISTORY: usize = 64;
 
-pub struct Finding {
+pub(super) struct Finding {
     /// False for the warning, halfway there.
     pub looping: bool,
     /// "called Bash 20 times in a row…". It names tools, never their input.
@@ -22,7 +22,7 @@ struct Seen {
     result: Option<u64>,
 }
 
-pub struct Loops {
+pub(super) struct Loops {
     pub threshold: Option<u64>,
     /// The latest first.
     history: VecDeque<Seen>,
@@ -32,12 +32,12 @@ pub struct Loops {
 }
 
 impl Loops {
-    pub fn new(threshold: Option<u64>) -> Self {
+    pub(super) fn new(threshold: Option<u64>) -> Self {
         Self { threshold, history: VecDeque::new(), count: 0, matches: [0; LONGEST_CYCLE] }
     }
 
     /// Gives the call's position, for its result.
-    pub fn call(&mut self, signature: Option<u64>, name: &str) -> (u64, Option<Finding>) {
+    pub(super) fn call(&mut self, signature: Option<u64>, name: &str) -> (u64, Option<Finding>) {
         for (back, matches) in self.matches.iter_mut().enumerate() {
             let repeats =
                 signature.is_some() && self.history.get(back).is_some_and(|seen| seen.signature == signature);
@@ -50,7 +50,7 @@ impl Loops {
     }
 
     /// A result that differs from the same call's last one starts the count again from that call.
-    pub fn result(&mut self, position: u64, gist: u64) {
+    pub(super) fn result(&mut self, position: u64, gist: u64) {
         let later_calls = self.count - position;
         let mut from_there = self.history.iter_mut().skip(later_calls as usize);
         let Some(call) = from_there.next() else { return };

@@ -6,7 +6,7 @@
 mod activity;
 mod calls;
 mod effects;
-pub mod lines;
+pub(crate) mod lines;
 mod loops;
 mod transcript;
 
@@ -36,7 +36,7 @@ const MAX_NAME_BYTES: usize = 100;
 const MAX_DETAIL_BYTES: usize = 500;
 
 /// The parts of a run that an agent's events act on.
-pub struct Surroundings {
+pub(crate) struct Surroundings {
     pub output: Output,
     pub reporter: Reporter,
     pub feed: Feed,
@@ -44,14 +44,14 @@ pub struct Surroundings {
 
 impl Surroundings {
     /// The first verdict stands.
-    pub fn condemn(&mut self, verdict: Verdict) {
+    pub(crate) fn condemn(&mut self, verdict: Verdict) {
         if self.reporter.state.verdict.is_none() {
             self.reporter.state.verdict = Some(verdict);
             self.reporter.mark(Urgency::Immediate);
         }
     }
 
-    pub fn interrupt(&self) {
+    pub(crate) fn interrupt(&self) {
         if let Some(program) = self.reporter.state.program {
             program.signal(&[Signal::SIGINT]);
         }
@@ -68,7 +68,7 @@ enum Conclusion {
     Failed(Verdict),
 }
 
-pub struct Agent {
+pub(crate) struct Agent {
     adapter: Option<Box<dyn Adapter>>,
     lines: Lines,
     line_number: u64,
@@ -94,7 +94,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    pub fn new(
+    pub(crate) fn new(
         adapter: Option<Box<dyn Adapter>>,
         price: Option<Price>,
         limits: &Limits,
@@ -122,7 +122,7 @@ impl Agent {
         }
     }
 
-    pub fn set_limits(&mut self, limits: &Limits, around: &mut Surroundings) {
+    pub(crate) fn set_limits(&mut self, limits: &Limits, around: &mut Surroundings) {
         self.limits = limits.clone();
         self.calls.set_limits(limits);
         self.activity = Activity::new(limits);
@@ -130,29 +130,29 @@ impl Agent {
     }
 
     /// To be called once the output is closed.
-    pub fn close_transcript(&mut self, around: &mut Surroundings) {
+    pub(crate) fn close_transcript(&mut self, around: &mut Surroundings) {
         self.transcript.close(around);
     }
 
-    pub fn speaks_in_lines(&self) -> bool {
+    pub(crate) fn speaks_in_lines(&self) -> bool {
         self.adapter.is_some()
     }
 
-    pub fn has_concluded(&self) -> bool {
+    pub(crate) fn has_concluded(&self) -> bool {
         self.conclusion.is_some()
     }
 
-    pub fn has_answered(&self) -> bool {
+    pub(crate) fn has_answered(&self) -> bool {
         matches!(self.conclusion, Some(Conclusion::Answered))
     }
 
     /// Whether any line of its stream meant something.
-    pub fn was_understood(&self) -> bool {
+    pub(crate) fn was_understood(&self) -> bool {
         self.was_understood
     }
 
     /// What the agent said counts, not its exit code. `version` is a known CLI's, where nothing was understood.
-    pub fn failure(
+    pub(crate) fn failure(
         &self,
         end: Option<Change>,
         version: Option<String>,
@@ -183,7 +183,7 @@ impl Agent {
     }
 
     /// Its program has died, so it is too late for an answer.
-    pub fn cut_off(&mut self, end: Change) {
+    pub(crate) fn cut_off(&mut self, end: Change) {
         if self.speaks_in_lines() && self.conclusion.is_none() {
             self.conclusion = Some(Conclusion::Failed(self.speechless(Some(end))));
         }
@@ -195,18 +195,18 @@ impl Agent {
         verdict
     }
 
-    pub fn cancel(&mut self, grace: Duration, around: &mut Surroundings) -> Cancel {
+    pub(crate) fn cancel(&mut self, grace: Duration, around: &mut Surroundings) -> Cancel {
         self.transcript.flush(around);
         self.adapter.as_mut().map_or(Cancel::Interrupt, |adapter| adapter.cancel(grace))
     }
 
-    pub fn tell(&mut self, text: &str, around: &mut Surroundings) {
+    pub(crate) fn tell(&mut self, text: &str, around: &mut Surroundings) {
         if let Some(bytes) = self.adapter.as_mut().and_then(|adapter| adapter.message(text)) {
             around.feed.push(bytes);
         }
     }
 
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(crate) fn deadline(&self) -> Option<Instant> {
         let wants_polling = self.adapter.as_ref().is_some_and(|adapter| adapter.wants_polling());
         self.activity
             .deadline()
@@ -216,7 +216,7 @@ impl Agent {
             .min()
     }
 
-    pub fn advance(&mut self, worker: ProcessId, around: &mut Surroundings) {
+    pub(crate) fn advance(&mut self, worker: ProcessId, around: &mut Surroundings) {
         if self.polled_at.elapsed() >= POLL_INTERVAL {
             self.polled_at = Instant::now();
             self.consult(around, |adapter, events| adapter.poll(events));
@@ -232,7 +232,7 @@ impl Agent {
     }
 
     /// Takes the next bytes of stdout.
-    pub fn read(&mut self, bytes: &[u8], around: &mut Surroundings) {
+    pub(crate) fn read(&mut self, bytes: &[u8], around: &mut Surroundings) {
         let mut lines = std::mem::take(&mut self.lines);
         lines.push(bytes, |line| self.line(line, around));
         self.lines = lines;
@@ -261,7 +261,7 @@ impl Agent {
     }
 
     /// The last line counts even with no line break after it.
-    pub fn finish(&mut self, exit_code: Option<i32>, around: &mut Surroundings) {
+    pub(crate) fn finish(&mut self, exit_code: Option<i32>, around: &mut Surroundings) {
         self.read(b"\n", around);
         self.consult(around, |adapter, events| adapter.finish(exit_code, events));
         let usage = around.reporter.state.tally.usage;

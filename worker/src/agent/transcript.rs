@@ -13,7 +13,7 @@ const MAX_EVENTS: u64 = 10_000;
 const MAX_UNSENT: usize = 250;
 
 #[derive(Default)]
-pub struct Transcript {
+pub(super) struct Transcript {
     kept: u64,
     skipped: u64,
     text_since: Option<Instant>,
@@ -21,24 +21,24 @@ pub struct Transcript {
 }
 
 impl Transcript {
-    pub fn deadline(&self) -> Option<Instant> {
+    pub(super) fn deadline(&self) -> Option<Instant> {
         self.text_since.map(|since| since + GATHERING)
     }
 
     /// There is new text in the output.
-    pub fn hear(&mut self) {
+    pub(super) fn hear(&mut self) {
         self.text_since.get_or_insert_with(Instant::now);
     }
 
     /// Adds an event after the text so far. `make` is spared where it would be skipped.
-    pub fn add(&mut self, around: &mut Surroundings, make: impl FnOnce(&Surroundings) -> EventKind) {
+    pub(super) fn add(&mut self, around: &mut Surroundings, make: impl FnOnce(&Surroundings) -> EventKind) {
         self.flush(around);
         if self.has_room(around) {
             around.reporter.note(make(around));
         }
     }
 
-    pub fn flush(&mut self, around: &mut Surroundings) {
+    pub(super) fn flush(&mut self, around: &mut Surroundings) {
         if self.text_since.take().is_none() {
             return;
         }
@@ -50,7 +50,7 @@ impl Transcript {
     }
 
     /// The answer is kept whatever came before it, unless that was the same text.
-    pub fn close(&mut self, around: &mut Surroundings) {
+    pub(super) fn close(&mut self, around: &mut Surroundings) {
         self.flush(around);
         self.note_skipped(around);
         let text = around.output.answer.latest.result(None).text;

@@ -26,10 +26,10 @@ impl Change {
 }
 
 /// Makes this process the parent of every orphan below it. Readable when a child has changed.
-pub struct Children(SignalFd);
+pub(crate) struct Children(SignalFd);
 
 impl Children {
-    pub fn adopt() -> io::Result<Self> {
+    pub(crate) fn adopt() -> io::Result<Self> {
         nix::sys::prctl::set_child_subreaper(true)?;
         let signal = SigSet::from(Signal::SIGCHLD);
         signal.thread_block()?;
@@ -37,14 +37,14 @@ impl Children {
     }
 
     /// As [`reap`].
-    pub fn reap(&self, changed: impl FnMut(i32, Change)) -> bool {
+    pub(crate) fn reap(&self, changed: impl FnMut(i32, Change)) -> bool {
         // Cleared first, so that a change during the reaping signals again.
         let _ = self.0.read_signal();
         reap(changed)
     }
 
     /// CPU time of all that was reaped so far.
-    pub fn cpu_time() -> Duration {
+    pub(crate) fn cpu_time() -> Duration {
         let micros = getrusage(UsageWho::RUSAGE_CHILDREN)
             .map_or(0, |usage| (usage.user_time() + usage.system_time()).num_microseconds());
         Duration::from_micros(micros as u64)

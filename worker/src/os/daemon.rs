@@ -76,7 +76,7 @@ pub fn suspend() {
     }
 }
 
-pub fn leave_session() {
+pub(crate) fn leave_session() {
     // It fails only for a group's leader, which was put there on purpose.
     let _ = unistd::setsid();
 }

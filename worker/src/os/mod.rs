@@ -12,11 +12,13 @@ mod spawn;
 mod terminations;
 pub mod tree;
 
-pub use children::{Change, Children, reap};
+pub(crate) use children::Children;
+pub use children::{Change, reap};
 pub use confinement::Confinement;
+pub(crate) use daemon::leave_session;
 pub use daemon::{
-    Fork, detach, die_with_parent, fork, inherit, keep_across_exec, leave_session, restore_default, set_name,
-    silence, suspend,
+    Fork, detach, die_with_parent, fork, inherit, keep_across_exec, restore_default, set_name, silence,
+    suspend,
 };
 pub use files::{remove_tree, tree_bytes};
 pub use spawn::find_program;
@@ -31,7 +33,7 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, ppoll};
 
 /// The read end and the write end.
-pub fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
+pub(crate) fn pipe() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok(nix::unistd::pipe2(OFlag::O_CLOEXEC)?)
 }
 
@@ -52,15 +54,15 @@ pub(crate) struct Interests<'a, Name> {
 }
 
 impl<'a, Name> Interests<'a, Name> {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self { fds: Vec::new(), names: Vec::new() }
     }
 
-    pub fn read(&mut self, name: Name, fd: Option<BorrowedFd<'a>>) {
+    pub(crate) fn read(&mut self, name: Name, fd: Option<BorrowedFd<'a>>) {
         self.add(name, fd, PollFlags::POLLIN);
     }
 
-    pub fn write(&mut self, name: Name, fd: Option<BorrowedFd<'a>>) {
+    pub(crate) fn write(&mut self, name: Name, fd: Option<BorrowedFd<'a>>) {
         self.add(name, fd, PollFlags::POLLOUT);
     }
 
@@ -71,13 +73,13 @@ impl<'a, Name> Interests<'a, Name> {
         }
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&Name) -> bool) {
+    pub(crate) fn retain(&mut self, keep: impl Fn(&Name) -> bool) {
         (self.names, self.fds) =
             self.names.drain(..).zip(self.fds.drain(..)).filter(|(name, _)| keep(name)).unzip();
     }
 
     /// The names of what is ready, in the order in which they were added.
-    pub fn wait(mut self, deadline: Option<Instant>) -> Vec<Name> {
+    pub(crate) fn wait(mut self, deadline: Option<Instant>) -> Vec<Name> {
         let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).into());
         // An interrupted wait is an empty one.
         let _ = ppoll(&mut self.fds, timeout, None);

@@ -18,9 +18,9 @@ static SCORE: LazyLock<Option<(File, i32)>> = LazyLock::new(|| {
     Some((file, score.trim().parse().ok()?))
 });
 
-pub struct Raised;
+pub(super) struct Raised;
 
-pub fn raise() -> Raised {
+pub(super) fn raise() -> Raised {
     set(|own| (own.max(0) + ABOVE_OWN).min(1000));
     Raised
 }

@@ -26,21 +26,21 @@ static mut STACK: [u8; STACK_BYTES] = [0; STACK_BYTES];
 const FIRST_REAL_TIME: i32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
+pub(crate) enum Stage {
     Setup,
     Folder,
     Program,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct SpawnError {
+pub(crate) struct SpawnError {
     pub stage: Stage,
     pub cause: Errno,
 }
 
 /// The pid of the new process, which leads its own group, so that its `kill 0` spares the worker.
 /// A stream that is `None` stays the worker's, which is `/dev/null`.
-pub fn spawn(
+pub(crate) fn spawn(
     argv: &[Bytes],
     env: &BTreeMap<&Bytes, &Bytes>,
     cwd: &Bytes,

@@ -77,7 +77,7 @@ pub fn descendants(root: ProcessId) -> Vec<Member> {
 
 /// SIGKILL to this process's own children. They are not reaped yet, so their pids cannot be anyone
 /// else's, and no check slows the race against a process that forks and exits in a loop.
-pub fn kill_children(spare: impl Fn(i32) -> bool) {
+pub(crate) fn kill_children(spare: impl Fn(i32) -> bool) {
     for child in children_of_thread(own_pid(), own_pid()).into_iter().filter(|&child| !spare(child)) {
         let _ = kill(Pid::from_raw(child), Signal::SIGKILL);
     }
@@ -87,7 +87,7 @@ pub fn kill_children(spare: impl Fn(i32) -> bool) {
 const MAX_LISTINGS: u32 = 100;
 
 /// Every living process whose tag is `wanted`.
-pub fn tagged(wanted: impl Fn(Tag) -> bool) -> Vec<(Tag, ProcessId)> {
+pub(crate) fn tagged(wanted: impl Fn(Tag) -> bool) -> Vec<(Tag, ProcessId)> {
     let identify = |pid| {
         let tag = Tag::of(pid).filter(|&tag| wanted(tag))?;
         let stat = Stat::of(pid).filter(|stat| !stat.is_dead)?;
@@ -108,17 +108,17 @@ pub fn tagged(wanted: impl Fn(Tag) -> bool) -> Vec<(Tag, ProcessId)> {
 }
 
 /// Bytes that a process, and the children that it has reaped, have read and written.
-pub fn io_bytes(pid: i32) -> u64 {
+pub(crate) fn io_bytes(pid: i32) -> u64 {
     let counters = fs::read_to_string(format!("/proc/{pid}/io")).unwrap_or_default();
     counters.lines().take(2).filter_map(|line| line.split_once(": ")?.1.parse::<u64>().ok()).sum()
 }
 
-pub fn resident_bytes(member: &Member) -> u64 {
+pub(crate) fn resident_bytes(member: &Member) -> u64 {
     member.stat.resident_pages * sysconf(SysconfVar::PAGE_SIZE).ok().flatten().unwrap_or(4096) as u64
 }
 
 /// With each shared page divided among the processes that map it, where the process lets that be seen.
-pub fn proportional_bytes(member: &Member) -> u64 {
+pub(crate) fn proportional_bytes(member: &Member) -> u64 {
     let kibibytes = |rollup: String| {
         rollup
             .lines()
@@ -134,7 +134,7 @@ pub fn proportional_bytes(member: &Member) -> u64 {
 pub const TICKS_PER_SECOND: u64 = 100;
 
 /// The start time that a process born now would have.
-pub fn ticks_now() -> u64 {
+pub(crate) fn ticks_now() -> u64 {
     let since_boot =
         nix::time::ClockId::CLOCK_BOOTTIME.now().map(std::time::Duration::from).unwrap_or_default();
     since_boot.as_millis() as u64 * TICKS_PER_SECOND / 1000

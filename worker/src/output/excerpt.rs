@@ -18,11 +18,11 @@ pub struct Excerpt {
 }
 
 impl Excerpt {
-    pub fn new(max: usize) -> Self {
+    pub(crate) fn new(max: usize) -> Self {
         Self { max, head: Vec::new(), tail: Vec::new(), total: 0 }
     }
 
-    pub fn of_log(log: &LogReader, max: usize) -> io::Result<Self> {
+    pub(crate) fn of_log(log: &LogReader, max: usize) -> io::Result<Self> {
         let (_, head, extent) = log.read(0, max as u64)?;
         let tail_start = if extent.dropped() > 0 { extent.tail_start } else { 0 };
         let (_, tail, _) = log.read(extent.total.saturating_sub(max as u64).max(tail_start), max as u64)?;
@@ -39,17 +39,17 @@ impl Excerpt {
         excerpt
     }
 
-    pub fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.total == 0
     }
 
-    pub fn clear(&mut self) {
+    pub(crate) fn clear(&mut self) {
         self.head.clear();
         self.tail.clear();
         self.total = 0;
     }
 
-    pub fn push(&mut self, bytes: &[u8]) {
+    pub(crate) fn push(&mut self, bytes: &[u8]) {
         self.total += bytes.len() as u64;
         self.head.extend(&bytes[..bytes.len().min(self.max - self.head.len())]);
         let latest = &bytes[bytes.len().saturating_sub(self.max)..];
@@ -60,7 +60,7 @@ impl Excerpt {
     }
 
     /// The latest bytes, as text.
-    pub fn end(&self) -> Cow<'_, str> {
+    pub(crate) fn end(&self) -> Cow<'_, str> {
         let tail = &self.tail[self.tail.len().saturating_sub(self.max)..];
         lossy(&tail[character_remainder(tail)..])
     }

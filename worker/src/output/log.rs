@@ -46,7 +46,7 @@ impl Extent {
     }
 }
 
-pub struct LogWriter {
+pub(super) struct LogWriter {
     path: PathBuf,
     layout: Layout,
     /// Made on the first byte, as most tasks leave some stream empty.
@@ -58,21 +58,21 @@ pub struct LogWriter {
 }
 
 impl LogWriter {
-    pub fn new(path: PathBuf, cap: u64, resume: bool) -> Self {
+    pub(super) fn new(path: PathBuf, cap: u64, resume: bool) -> Self {
         let earlier = || LogReader::open(&path, cap).ok()??.extent().ok();
         let written = resume.then(earlier).flatten().unwrap_or_default().total;
         Self { path, layout: Layout { cap }, file: None, written, lost: 0, failure: None }
     }
 
-    pub fn total(&self) -> u64 {
+    pub(super) fn total(&self) -> u64 {
         self.written + self.lost
     }
 
-    pub fn kept(&self) -> u64 {
+    pub(super) fn kept(&self) -> u64 {
         self.written.min(self.layout.cap)
     }
 
-    pub fn write(&mut self, bytes: &[u8]) {
+    pub(super) fn write(&mut self, bytes: &[u8]) {
         if self.lost == 0 && !bytes.is_empty() {
             match self.append(bytes) {
                 Ok(()) => return self.written += bytes.len() as u64,
@@ -126,7 +126,7 @@ impl LogReader {
         }
     }
 
-    pub fn extent(&self) -> io::Result<Extent> {
+    pub(crate) fn extent(&self) -> io::Result<Extent> {
         let length = self.file.metadata()?.len();
         let mut marks = [[0; 8]; 2];
         if length < self.layout.cap + size_of_val(&marks) as u64 {

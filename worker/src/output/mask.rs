@@ -83,7 +83,7 @@ fn is_path(value: &str) -> bool {
     }
 }
 
-pub struct Masker {
+pub(crate) struct Masker {
     secrets: Secrets,
     /// The end of the stream, while it could be the beginning of a secret.
     held: Vec<u8>,
@@ -92,11 +92,11 @@ pub struct Masker {
 }
 
 impl Masker {
-    pub fn new(secrets: Secrets) -> Self {
+    pub(crate) fn new(secrets: Secrets) -> Self {
         Self { secrets, held: Vec::new(), covered: 0 }
     }
 
-    pub fn push(&mut self, bytes: &[u8], emit: impl FnOnce(&[u8])) {
+    pub(crate) fn push(&mut self, bytes: &[u8], emit: impl FnOnce(&[u8])) {
         let mut joined = std::mem::take(&mut self.held);
         let bytes = if joined.is_empty() {
             bytes
@@ -108,7 +108,7 @@ impl Masker {
         self.settle(bytes, settled, emit);
     }
 
-    pub fn finish(&mut self) -> Vec<u8> {
+    pub(crate) fn finish(&mut self) -> Vec<u8> {
         let (held, mut rest) = (std::mem::take(&mut self.held), Vec::new());
         self.settle(&held, held.len(), |masked| rest.extend(masked));
         rest

@@ -65,7 +65,7 @@ pub(crate) struct Capture {
 }
 
 impl Capture {
-    pub fn write(&mut self, bytes: &[u8]) {
+    pub(crate) fn write(&mut self, bytes: &[u8]) {
         self.masker.push(bytes, |masked| {
             self.log.write(masked);
             self.excerpt.push(masked);
@@ -73,12 +73,12 @@ impl Capture {
         });
     }
 
-    pub fn take_diverted(&mut self) -> Vec<u8> {
+    pub(crate) fn take_diverted(&mut self) -> Vec<u8> {
         self.log.diverted.as_mut().map(std::mem::take).unwrap_or_default()
     }
 
     /// Starts the excerpt anew, so that a run which is cut short gives its last text.
-    pub fn begin_passage(&mut self, separator: &[u8]) {
+    pub(crate) fn begin_passage(&mut self, separator: &[u8]) {
         self.write(separator);
         self.excerpt.clear();
     }
@@ -104,7 +104,7 @@ pub(crate) struct Output {
 
 impl Output {
     /// With `resume`, it goes on where an earlier attempt's logs end.
-    pub fn new(home: &Home, run: RunId, limits: &Limits, secrets: Secrets, resume: bool) -> Self {
+    pub(crate) fn new(home: &Home, run: RunId, limits: &Limits, secrets: Secrets, resume: bool) -> Self {
         let [out, err, answer] = Stream::ALL.map(|stream| Capture {
             masker: Masker::new(secrets.clone()),
             log: Sink {
@@ -118,23 +118,23 @@ impl Output {
     }
 
     /// Logs a line of an agent's stdout that is no event. It is no part of a result.
-    pub fn set_aside(&mut self, line: &str) {
+    pub(crate) fn set_aside(&mut self, line: &str) {
         self.err.log.write(format!("{}\n", self.secrets.mask(line)).as_bytes());
     }
 
     /// In the order of [`Stream::ALL`].
-    pub fn captures(&mut self) -> [&mut Capture; 3] {
+    pub(crate) fn captures(&mut self) -> [&mut Capture; 3] {
         [&mut self.out, &mut self.err, &mut self.answer]
     }
 
     /// From now on no file is written.
-    pub fn divert(&mut self) {
+    pub(crate) fn divert(&mut self) {
         for capture in self.captures() {
             capture.log.diverted = Some(Vec::new());
         }
     }
 
-    pub fn close(&mut self) {
+    pub(crate) fn close(&mut self) {
         for capture in self.captures() {
             capture.close();
         }
@@ -144,12 +144,12 @@ impl Output {
         [&self.out, &self.err, &self.answer].into_iter().map(|capture| &capture.log.file)
     }
 
-    pub fn stored_bytes(&self) -> u64 {
+    pub(crate) fn stored_bytes(&self) -> u64 {
         self.logs().map(LogWriter::kept).sum()
     }
 
     /// Brings a report's counts up to date, and warns of a log that has stopped short.
-    pub fn account(&mut self, reporter: &mut Reporter) {
+    pub(crate) fn account(&mut self, reporter: &mut Reporter) {
         if let Some(error) = self.captures().into_iter().find_map(|capture| capture.log.file.failure.take()) {
             reporter.warn(format!("A log cannot be written, so further output is only counted: {error}."));
         }

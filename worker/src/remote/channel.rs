@@ -14,10 +14,10 @@ use crate::feed::Feed;
 
 const READ_BYTES: usize = 64 << 10;
 /// Ends all that is sent, as an engine may hold back an unfinished line.
-pub const LINE_END: u8 = b'\n';
+pub(super) const LINE_END: u8 = b'\n';
 
 /// What a pipe has now. At its end it is closed.
-pub fn read_some(pipe: &mut Option<File>) -> Vec<u8> {
+pub(super) fn read_some(pipe: &mut Option<File>) -> Vec<u8> {
     let mut bytes = vec![0; READ_BYTES];
     match pipe.as_mut().map(|pipe| pipe.read(&mut bytes)) {
         Some(Ok(length @ 1..)) => bytes.truncate(length),
@@ -30,7 +30,7 @@ pub fn read_some(pipe: &mut Option<File>) -> Vec<u8> {
     bytes
 }
 
-pub struct Channel {
+pub(super) struct Channel {
     pub input: Option<File>,
     pub output: Feed,
     decoder: Decoder,
@@ -41,32 +41,32 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(input: Option<File>, output: Option<File>) -> Self {
+    pub(super) fn new(input: Option<File>, output: Option<File>) -> Self {
         let (output, decoder) = (Feed::new(output), Decoder::default());
         Self { input, output, decoder, heard_at: Instant::now(), sent: 0, received: 0 }
     }
 
-    pub fn readable(&self) -> Option<BorrowedFd<'_>> {
+    pub(super) fn readable(&self) -> Option<BorrowedFd<'_>> {
         self.input.as_ref().map(File::as_fd)
     }
 
-    pub fn is_backed_up(&self) -> bool {
+    pub(super) fn is_backed_up(&self) -> bool {
         self.output.blocked().is_some()
     }
 
-    pub fn send(&mut self, message: impl Serialize) {
+    pub(super) fn send(&mut self, message: impl Serialize) {
         if let Ok(frame) = codec::encode(&(message, LINE_END)) {
             self.sent += frame.len() as u64;
             self.output.push(frame);
         }
     }
 
-    pub fn fill(&mut self) {
+    pub(super) fn fill(&mut self) {
         let bytes = read_some(&mut self.input);
         self.feed(&bytes);
     }
 
-    pub fn feed(&mut self, bytes: &[u8]) {
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
         if !bytes.is_empty() {
             self.decoder.feed(bytes);
             self.heard_at = Instant::now();
@@ -75,7 +75,7 @@ impl Channel {
     }
 
     /// After an error the stream is beyond repair.
-    pub fn message<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
+    pub(super) fn message<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
         Ok(self.decoder.message::<(T, u8)>()?.map(|(message, _)| message))
     }
 }

@@ -19,7 +19,7 @@ use crate::start::{capture, own_end};
 const LAST_WORDS_BYTES: usize = 600;
 const OPENING_BYTES: usize = GREETING_BYTES + 1;
 
-pub struct Launcher {
+pub(super) struct Launcher {
     /// Fit for a message.
     pub name: String,
     pub process: Option<ProcessId>,
@@ -64,7 +64,7 @@ impl Words {
 
 impl Launcher {
     /// It runs in the caller's folder, as the task's may exist only on the far side.
-    pub fn start(
+    pub(super) fn start(
         prefix: &[Bytes],
         world: &World,
         worker: ProcessId,
@@ -97,7 +97,7 @@ impl Launcher {
         Ok((launcher, Channel::new(Some(notices), Some(orders))))
     }
 
-    pub fn reap(&mut self, children: &Children) {
+    pub(super) fn reap(&mut self, children: &Children) {
         self.has_children = children.reap(|pid, change| {
             if self.end.is_none() && self.process.is_some_and(|process| process.pid == pid) {
                 self.is_frozen = change == Change::Stopped;
@@ -108,14 +108,14 @@ impl Launcher {
     }
 
     /// Reads once, and says whether there was anything.
-    pub fn copy_stderr(&mut self, log: &mut Capture) -> bool {
+    pub(super) fn copy_stderr(&mut self, log: &mut Capture) -> bool {
         let bytes = read_some(&mut self.stderr);
         self.errors.push(&bytes, |masked| log.write(masked));
         !bytes.is_empty()
     }
 
     /// Gives the far side's protocol version and what followed, once the greeting has come.
-    pub fn skip_banner(&mut self, bytes: &[u8]) -> Option<(u32, Vec<u8>)> {
+    pub(super) fn skip_banner(&mut self, bytes: &[u8]) -> Option<(u32, Vec<u8>)> {
         self.opening.extend(bytes);
         let found = self.opening.array_windows::<OPENING_BYTES>().enumerate().find_map(|(at, opening)| {
             let [greeting @ .., LINE_END] = *opening else { return None };
@@ -133,12 +133,12 @@ impl Launcher {
     }
 
     /// "The launcher `ssh` exited with code 255"
-    pub fn fate(&self) -> String {
+    pub(super) fn fate(&self) -> String {
         format!("The launcher {} {}", self.name, describe(self.end))
     }
 
     /// Sentences to append, if it has said anything.
-    pub fn last_words(&self) -> String {
+    pub(super) fn last_words(&self) -> String {
         self.banner.sentence("stdout") + &self.errors.sentence("stderr")
     }
 }

@@ -13,14 +13,14 @@ const SLURM_EXPORT: &str = "SLURM_EXPORT_ENV";
 const FINGERPRINTS: &str = "SUBVISOR_CALLERS";
 
 /// What the launcher gets on top of the caller's variables.
-pub fn for_launcher(callers: &[(Bytes, Bytes)]) -> [(Bytes, Bytes); 2] {
+pub(super) fn for_launcher(callers: &[(Bytes, Bytes)]) -> [(Bytes, Bytes); 2] {
     let private = callers.iter().filter(|(name, _)| !BASICS.contains(&&*name.lossy()));
     let prints: Vec<_> = private.map(fingerprint).collect();
     [(SLURM_EXPORT.into(), BASICS.join(",").into()), (FINGERPRINTS.into(), prints.join(",").into())]
 }
 
 /// Leaves what the far machine or the engine has set, and the basics.
-pub fn drop_callers(env: &mut Vec<(Bytes, Bytes)>) {
+pub(super) fn drop_callers(env: &mut Vec<(Bytes, Bytes)>) {
     let list = std::env::var(FINGERPRINTS).unwrap_or_default();
     let prints: HashSet<_> = list.split(',').collect();
     env.retain(|variable| {

@@ -17,10 +17,10 @@ use crate::remains::{KILL_PATIENCE, Sweep};
 const SWEEP_INTERVAL: Duration = Duration::from_millis(2);
 
 /// Who the outpost is, and within what time it will say so again.
-pub type Pledge = (WorkerId, Option<Duration>);
+pub(super) type Pledge = (WorkerId, Option<Duration>);
 
 /// Gives the channel for pledges. It must come before this process adopts orphans or a tag.
-pub fn post(scratch: &Path) -> io::Result<Channel> {
+pub(super) fn post(scratch: &Path) -> io::Result<Channel> {
     // A container's first process would get the orphan back, and its death ends all the others anyway.
     if own_pid() == 1 {
         return Ok(Channel::new(None, None));

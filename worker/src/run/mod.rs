@@ -26,7 +26,7 @@ use crate::start::{Started, VersionCheck, start};
 use crate::worker::Ready;
 
 /// An agent has had its grace by the time it gets SIGTERM.
-pub const AGENT_TERM: Duration = Duration::from_secs(2);
+pub(crate) const AGENT_TERM: Duration = Duration::from_secs(2);
 const LEFTOVER_TERM: Duration = Duration::from_secs(1);
 
 /// How a stop began. Clearing up after a program that ended by itself is none.
@@ -36,7 +36,7 @@ enum Halt {
     Signalled,
 }
 
-pub struct Run {
+pub(crate) struct Run {
     id: AttemptId,
     limits: Limits,
     worker: ProcessId,
@@ -59,7 +59,12 @@ pub struct Run {
 
 impl Run {
     /// `streams` are a foreground caller's stdout, stderr and stdin, as far as it gave them.
-    pub fn start(home: &Home, worker: ProcessId, job: Job, streams: Vec<OwnedFd>) -> Result<Self, Refusal> {
+    pub(crate) fn start(
+        home: &Home,
+        worker: ProcessId,
+        job: Job,
+        streams: Vec<OwnedFd>,
+    ) -> Result<Self, Refusal> {
         let mut streams = streams.into_iter();
         let relays = [streams.next(), streams.next()].map(Relay::new);
         let cpu_counted = Children::cpu_time();
@@ -100,7 +105,7 @@ impl Run {
         })
     }
 
-    pub fn output(&mut self) -> &mut Output {
+    pub(crate) fn output(&mut self) -> &mut Output {
         &mut self.around.output
     }
 

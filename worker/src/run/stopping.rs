@@ -42,7 +42,7 @@ impl Run {
         Halt::Asked
     }
 
-    pub fn kill(&mut self) {
+    pub(crate) fn kill(&mut self) {
         self.halt.get_or_insert(Halt::Signalled);
         let before = self.ladder.signalled();
         self.ladder.kill();

@@ -18,7 +18,7 @@ use super::json::{Loose, line, parse};
 use super::shared::{Conversation, Passage, failure};
 use super::{Adapter, Brief, Cancel, Definition, Event, Started, claude};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: None,
     takes_messages: false,
     reports_tokens: true,

@@ -36,7 +36,7 @@ impl Call {
 }
 
 #[derive(Default)]
-pub struct Calls {
+pub(super) struct Calls {
     /// The latest first.
     recent: Vec<Call>,
     /// Set by the end of the latest call, and cleared by a new one.
@@ -44,7 +44,7 @@ pub struct Calls {
 }
 
 impl Calls {
-    pub fn update(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) {
+    pub(super) fn update(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) {
         let (status, output) =
             (update.fields.status, update.fields.raw_output.clone().unwrap_or(json!(update.fields.content)));
         let call = self.merge(update, events);
@@ -61,7 +61,7 @@ impl Calls {
     }
 
     /// The name and kind of a call that the agent asks about.
-    pub fn asks(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) -> (String, ToolKind) {
+    pub(super) fn asks(&mut self, update: ToolCallUpdate, events: &mut Vec<Event>) -> (String, ToolKind) {
         let call = self.merge(update, events);
         call.sign(events);
         (call.name(), call.kind)

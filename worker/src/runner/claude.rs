@@ -10,7 +10,7 @@ use super::shared::{Conversation, Recent, failure, tool_call, tool_result};
 use super::stand_in::StandIn;
 use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: Some(Cli { program: "claude", package: "@anthropic-ai/claude-code", title: "Claude Code", login }),
     takes_messages: true,
     reports_tokens: true,
@@ -88,7 +88,7 @@ fn fit_sandbox(brief: &Brief, call: &mut Invocation) -> Result<(), String> {
 
 /// Left to itself it starts subagents and long commands in the background, and ends its turn with
 /// "I will wait". Nothing tells a build that it waits for from a server that it has left running.
-pub fn keep_in_foreground(brief: &Brief, call: &mut Invocation) {
+pub(super) fn keep_in_foreground(brief: &Brief, call: &mut Invocation) {
     const SWITCH: &str = "CLAUDE_CODE_DISABLE_BACKGROUND_TASKS";
     if brief.variable(SWITCH).is_none() {
         call.env.insert(SWITCH.into(), "1".into());

@@ -12,7 +12,7 @@ use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
 use super::stand_in::{StandIn, open_plain_file};
 use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: Some(Cli { program: "codex", package: "@openai/codex", title: "Codex", login }),
     takes_messages: false,
     reports_tokens: true,
@@ -101,7 +101,7 @@ fn start(brief: &Brief) -> Started {
 }
 
 /// Input tokens include the cached ones. The figures are the thread's, earlier runs included.
-pub fn usage(figures: &Value) -> Usage {
+pub(super) fn usage(figures: &Value) -> Usage {
     Usage {
         input_tokens: figures["input_tokens"].as_u64(),
         output_tokens: figures["output_tokens"].as_u64(),

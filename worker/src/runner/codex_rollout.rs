@@ -25,7 +25,7 @@ const REFUSALS: [&str; 4] = [
     "rejected by user approval settings",
 ];
 
-pub struct Rollout {
+pub(super) struct Rollout {
     sessions: PathBuf,
     tail: Option<Tail>,
     calls: Calls,
@@ -37,7 +37,7 @@ pub struct Rollout {
 
 impl Rollout {
     /// A thread that is resumed is read from its present end.
-    pub fn new(sessions: PathBuf, resumed: Option<&str>) -> Option<Self> {
+    pub(super) fn new(sessions: PathBuf, resumed: Option<&str>) -> Option<Self> {
         let mut file = None;
         if let Some(thread) = resumed {
             file.insert(find(&sessions, thread, usize::MAX)?).seek(SeekFrom::End(0)).ok()?;
@@ -52,15 +52,15 @@ impl Rollout {
         })
     }
 
-    pub fn is_open(&self) -> bool {
+    pub(super) fn is_open(&self) -> bool {
         self.tail.is_some()
     }
 
-    pub fn has_no_more(&self) -> bool {
+    pub(super) fn has_no_more(&self) -> bool {
         self.turn_is_over || !self.is_open()
     }
 
-    pub fn read(&mut self, conversation: &mut Conversation, events: &mut Vec<Event>) {
+    pub(super) fn read(&mut self, conversation: &mut Conversation, events: &mut Vec<Event>) {
         let found = || find(&self.sessions, conversation.id.as_ref()?, RECENT_DAYS).map(Tail::new);
         if let Some(mut tail) = self.tail.take().or_else(found) {
             tail.read(|line| self.entry(&line["payload"], conversation, events));
@@ -83,19 +83,19 @@ impl Rollout {
     }
 }
 
-pub fn total_usage(entry: &Value) -> Option<Usage> {
+pub(super) fn total_usage(entry: &Value) -> Option<Usage> {
     (entry["type"] == "token_count" && entry["info"].is_object())
         .then(|| codex::usage(&entry["info"]["total_token_usage"]))
 }
 
 /// The calls of one thread.
 #[derive(Default)]
-pub struct Calls {
+pub(super) struct Calls {
     latest_tool: String,
 }
 
 impl Calls {
-    pub fn read(&mut self, entry: &Value, events: &mut Vec<Event>) {
+    pub(super) fn read(&mut self, entry: &Value, events: &mut Vec<Event>) {
         let id = entry["call_id"].text();
         match entry["type"].text() {
             "function_call" | "custom_tool_call" => {

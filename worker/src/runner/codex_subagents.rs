@@ -17,7 +17,7 @@ use super::tail::Tail;
 const MAX_FILES: usize = 4096;
 const MAX_HEADER_BYTES: u64 = 1 << 20;
 
-pub struct Subagents {
+pub(super) struct Subagents {
     /// What one did before this belongs to an earlier run.
     began: String,
     /// `None` for another session's.
@@ -33,11 +33,16 @@ struct Subagent {
 }
 
 impl Subagents {
-    pub fn new() -> Self {
+    pub(super) fn new() -> Self {
         Self { began: Timestamp::now().to_string(), files: HashMap::new() }
     }
 
-    pub fn read(&mut self, session: &str, rollouts: impl Iterator<Item = PathBuf>, events: &mut Vec<Event>) {
+    pub(super) fn read(
+        &mut self,
+        session: &str,
+        rollouts: impl Iterator<Item = PathBuf>,
+        events: &mut Vec<Event>,
+    ) {
         for path in rollouts {
             if self.files.len() < MAX_FILES
                 && !self.files.contains_key(&path)

@@ -11,7 +11,7 @@ use subvisor_protocol::Usage;
 use super::json::{line, mend};
 use super::{Adapter, Brief, Cancel, Definition, Event, Started};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: None,
     takes_messages: true,
     reports_tokens: true,

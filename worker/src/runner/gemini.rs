@@ -12,7 +12,7 @@ use super::shared::{Conversation, Passage, Recent, failure, tool_call, tool_resu
 use super::stand_in::StandIn;
 use super::{Adapter, Brief, Cli, Definition, Event, Started};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: Some(Cli { program: "gemini", package: "@google/gemini-cli", title: "Gemini CLI", login }),
     takes_messages: false,
     reports_tokens: true,

@@ -24,16 +24,16 @@ pub fn mend(line: &str) -> Cow<'_, str> {
 }
 
 /// A line's object, or null, in which every field is missing.
-pub fn parse(line: &str) -> Value {
+pub(super) fn parse(line: &str) -> Value {
     serde_json::from_str(&mend(line)).unwrap_or_default()
 }
 
-pub fn line(value: &Value) -> Vec<u8> {
+pub(super) fn line(value: &Value) -> Vec<u8> {
     format!("{value}\n").into_bytes()
 }
 
 /// Lenient access, as these streams change from version to version.
-pub trait Loose {
+pub(super) trait Loose {
     /// The string, or nothing.
     fn text(&self) -> &str;
     /// The elements, or none.

@@ -156,7 +156,7 @@ pub(crate) struct Invocation {
 }
 
 impl Invocation {
-    pub fn plain(argv: Vec<Bytes>, stdin: Vec<u8>) -> Self {
+    pub(crate) fn plain(argv: Vec<Bytes>, stdin: Vec<u8>) -> Self {
         Self { argv, env: BTreeMap::new(), stdin, keep_stdin_open: false }
     }
 

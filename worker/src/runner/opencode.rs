@@ -11,7 +11,7 @@ use super::shared::{Conversation, Passage, failure, tool_call, tool_result};
 use super::stand_in::StandIn;
 use super::{Adapter, Brief, Cli, Definition, Event, Invocation, Started, Variables, folder_or};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: Some(Cli { program: "opencode", package: "opencode-ai", title: "opencode", login }),
     takes_messages: false,
     reports_tokens: true,

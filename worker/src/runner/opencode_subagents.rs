@@ -21,7 +21,7 @@ const FINISHED_PARTS: &str = "
         AND (data ->> 'type' = 'step-finish' OR data ->> '$.state.status' IN ('completed', 'error'))
     ORDER BY id";
 
-pub struct Subagents {
+pub(super) struct Subagents {
     database: PathBuf,
     /// What they did before this belongs to an earlier run.
     began: Timestamp,
@@ -30,13 +30,13 @@ pub struct Subagents {
 }
 
 impl Subagents {
-    pub fn new(database: PathBuf) -> Self {
+    pub(super) fn new(database: PathBuf) -> Self {
         let now = Timestamp::now();
         Self { database, began: now, looked: now, given: HashSet::new() }
     }
 
     /// Gives each step and call that has ended since the last look. What is locked now is read next time.
-    pub fn read(&mut self, session: &str, mut each: impl FnMut(Value)) -> rusqlite::Result<()> {
+    pub(super) fn read(&mut self, session: &str, mut each: impl FnMut(Value)) -> rusqlite::Result<()> {
         let now = Timestamp::now();
         let database = Connection::open_with_flags(&self.database, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
         database.busy_timeout(Duration::ZERO)?;

@@ -10,7 +10,7 @@ use super::{Brief, Event};
 const FREE_TEXT: [&str; 2] = ["description", "justification"];
 const MAX_ANSWER_BYTES: usize = 64 << 20;
 
-pub fn tool_call(id: &str, name: &str, mut input: Value) -> Event {
+pub(super) fn tool_call(id: &str, name: &str, mut input: Value) -> Event {
     // Where it is all that there is, as in a call that creates an item, it is the input.
     if let Some(fields) =
         input.as_object_mut().filter(|fields| fields.keys().any(|key| !FREE_TEXT.contains(&key.as_str())))
@@ -24,13 +24,13 @@ pub fn tool_call(id: &str, name: &str, mut input: Value) -> Event {
     }
 }
 
-pub fn tool_result(id: &str, output: String) -> Event {
+pub(super) fn tool_result(id: &str, output: String) -> Event {
     Event::ToolResult { id: Some(id.into()), output }
 }
 
 /// A failure, which is worth another try if it is a rate limit or an outage. A wrong key, an empty
 /// account or a bad request would only fail again.
-pub fn failure(message: impl Into<String>, status: Option<u64>) -> Event {
+pub(super) fn failure(message: impl Into<String>, status: Option<u64>) -> Event {
     // These come with status 429 too.
     const OUT_OF_MONEY: [&str; 2] = ["insufficient_quota", "credit balance"];
     const PASSING: [&str; 16] = [
@@ -73,7 +73,7 @@ pub fn failure(message: impl Into<String>, status: Option<u64>) -> Event {
 /// The program's own conversation, and what all its runs have spent. It is the task's checkpoint.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Conversation {
+pub(super) struct Conversation {
     pub id: Option<String>,
     spent: Usage,
     /// The program has named it in this attempt.
@@ -82,20 +82,20 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    pub fn resumed(brief: &Brief) -> Self {
+    pub(super) fn resumed(brief: &Brief) -> Self {
         brief.resume.and_then(|checkpoint| serde_json::from_str(checkpoint).ok()).unwrap_or_default()
     }
 
     /// For a program that keeps no conversation until its model has replied, so that a retry of the
     /// very first request finds none to resume.
-    pub fn resumed_if_begun(brief: &Brief) -> Self {
+    pub(super) fn resumed_if_begun(brief: &Brief) -> Self {
         let has_begun =
             |known: &Self| brief.id.run.run > 1 || brief.has_called_tools || known.spent.tokens() > 0;
         Some(Self::resumed(brief)).filter(has_begun).unwrap_or_default()
     }
 
     /// An id that could be read as a flag or a path is none.
-    pub fn identify(&mut self, id: &str, events: &mut Vec<Event>) {
+    pub(super) fn identify(&mut self, id: &str, events: &mut Vec<Event>) {
         let is_plain = id.starts_with(char::is_alphanumeric) && !id.contains(['/', '\0']);
         if is_plain && (self.id.as_deref() != Some(id) || !self.is_confirmed) {
             self.id = Some(id.into());
@@ -104,14 +104,14 @@ impl Conversation {
         }
     }
 
-    pub fn add(&mut self, more: Usage, events: &mut Vec<Event>) {
+    pub(super) fn add(&mut self, more: Usage, events: &mut Vec<Event>) {
         self.spent = self.spent.plus(more);
         events.push(Event::Usage(more));
         self.save(events);
     }
 
     /// For a program that gives totals, earlier runs included. Only what is new is counted.
-    pub fn reach(&mut self, total: Usage, events: &mut Vec<Event>) {
+    pub(super) fn reach(&mut self, total: Usage, events: &mut Vec<Event>) {
         let more = total.minus(self.spent);
         let known = Usage {
             input_tokens: total.input_tokens.and(more.input_tokens),
@@ -128,12 +128,12 @@ impl Conversation {
 
 /// Something about each of the latest calls or messages, by id.
 #[derive(Default)]
-pub struct Recent<T>(Vec<(String, T)>);
+pub(super) struct Recent<T>(Vec<(String, T)>);
 
 impl<T: Default> Recent<T> {
     const REMEMBERED: usize = 100;
 
-    pub fn entry(&mut self, id: &str) -> &mut T {
+    pub(super) fn entry(&mut self, id: &str) -> &mut T {
         let at = self.0.iter().position(|(known, _)| known == id).unwrap_or_else(|| {
             self.0.truncate(Self::REMEMBERED);
             self.0.insert(0, (id.into(), T::default()));
@@ -145,10 +145,10 @@ impl<T: Default> Recent<T> {
 
 /// The text since the last tool call, which is the answer if the run ends there.
 #[derive(Default)]
-pub struct Passage(String);
+pub(super) struct Passage(String);
 
 impl Passage {
-    pub fn say(&mut self, text: &str, events: &mut Vec<Event>) {
+    pub(super) fn say(&mut self, text: &str, events: &mut Vec<Event>) {
         if self.0.len() < MAX_ANSWER_BYTES {
             self.0.push_str(text);
         }
@@ -156,22 +156,22 @@ impl Passage {
     }
 
     /// For a program that sends whole messages, of which the last is the answer.
-    pub fn say_anew(&mut self, text: &str, events: &mut Vec<Event>) {
+    pub(super) fn say_anew(&mut self, text: &str, events: &mut Vec<Event>) {
         self.clear();
         events.push(Event::Break);
         self.say(text, events);
     }
 
-    pub fn clear(&mut self) {
+    pub(super) fn clear(&mut self) {
         self.0.clear();
     }
 
-    pub fn text(&self) -> &str {
+    pub(super) fn text(&self) -> &str {
         self.0.trim()
     }
 
     /// These programs call a run a success even where it gave up with nothing to say.
-    pub fn answer(&mut self, otherwise: &str) -> Event {
+    pub(super) fn answer(&mut self, otherwise: &str) -> Event {
         match self.text().is_empty() {
             true => Event::Failure { message: otherwise.into(), retryable: false },
             false => Event::Answer(std::mem::take(&mut self.0)),

@@ -13,7 +13,7 @@ use super::shared::Conversation;
 use super::{Brief, Invocation};
 
 #[derive(Default)]
-pub struct StandIn<'a> {
+pub(super) struct StandIn<'a> {
     /// The variable that gives it to the CLI.
     pub variable: &'a str,
     /// The user's folder.
@@ -30,7 +30,7 @@ pub struct StandIn<'a> {
 
 impl StandIn<'_> {
     /// Makes it, names it to the program, and returns where it is.
-    pub fn give(&self, brief: &Brief, call: &mut Invocation) -> Result<PathBuf, String> {
+    pub(super) fn give(&self, brief: &Brief, call: &mut Invocation) -> Result<PathBuf, String> {
         let conversation = brief.home.conversation(brief.id.run.task);
         let is_empty = fs::read_dir(conversation).is_ok_and(|mut entries| entries.next().is_none());
         if is_empty && brief.id.run.run > 1 && Conversation::resumed_if_begun(brief).id.is_some() {
@@ -77,7 +77,7 @@ impl StandIn<'_> {
 }
 
 /// Neither a link, which may lead to what the sandbox hides, nor a pipe, which would block.
-pub fn open_plain_file(path: &Path) -> io::Result<File> {
+pub(super) fn open_plain_file(path: &Path) -> io::Result<File> {
     let file = File::options().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(path)?;
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::ErrorKind::InvalidInput.into()) }
 }

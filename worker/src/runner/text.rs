@@ -2,7 +2,7 @@
 
 use super::{Brief, Definition, Started};
 
-pub const DEFINITION: Definition = Definition {
+pub(super) const DEFINITION: Definition = Definition {
     cli: None,
     takes_messages: false,
     reports_tokens: false,

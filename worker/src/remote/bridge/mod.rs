@@ -32,7 +32,7 @@ enum Stage {
     Parted(Parting),
 }
 
-pub struct Bridge {
+pub(crate) struct Bridge {
     id: AttemptId,
     limits: Limits,
     worker: ProcessId,
@@ -53,7 +53,7 @@ pub struct Bridge {
 
 impl Bridge {
     /// `job` is that of a program with a launcher.
-    pub fn start(
+    pub(crate) fn start(
         home: &Home,
         worker: ProcessId,
         job: Job,
