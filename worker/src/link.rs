@@ -80,7 +80,9 @@ impl Link {
             return false;
         };
         // This process was stopped or its machine paused, in which time no supervisor could come back.
-        if let Some(outage) = self.outage.as_mut().filter(|_| late > SLOWEST_RETRY) {
+        if late > SLOWEST_RETRY
+            && let Some(outage) = &mut self.outage
+        {
             outage.since += late;
         }
         let stream = socket::connect(&home.socket());

@@ -108,7 +108,9 @@ impl Worker<'_> {
     fn handle(&mut self, ready: Ready, mut phase: Phase) -> Phase {
         match (ready, &mut phase) {
             (Ready::Orders, _) => {
-                return self.link.receive().into_iter().fold(phase, |phase, order| self.obey(order, phase));
+                for order in self.link.receive() {
+                    phase = self.obey(order, phase);
+                }
             }
             (Ready::LinkWritable, _) => self.link.flush(),
             (Ready::Child, Phase::Running(attempt)) => attempt.reap(&self.children),

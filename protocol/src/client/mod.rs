@@ -229,9 +229,10 @@ impl Client {
     /// Some of the events after `after`. With `follow` it waits for one, while one can still come.
     pub async fn events(&self, task: Option<TaskId>, after: u64, follow: bool) -> Result<Vec<Event>> {
         let (request, mut line) = (Request::Events { task, after, follow }, self.line());
-        let reply = match follow && task.is_none() {
-            true => line.call_as_onlooker(request).await?,
-            false => line.call(request).await?,
+        let reply = if follow && task.is_none() {
+            line.call_as_onlooker(request).await?
+        } else {
+            line.call(request).await?
         };
         line.put_back();
         unpack!(reply, Reply::Events(events) => events)

@@ -4,6 +4,7 @@ use subvisor_protocol::job::{Ending, WorkerId};
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::{Reason, Step, TaskId};
 
+use super::recovery::rebooted;
 use super::task::Contact;
 use super::{Core, Effect, Grave, Remains};
 
@@ -36,11 +37,14 @@ impl Core {
             return;
         };
         let Some(attempt) = entry.attempt() else { return };
-        let (id, stop) = (entry.record.id, attempt.stop.as_ref().map(|stop| stop.verdict.clone()));
-        let (mut tally, untouched) = (entry.tally(), attempt.contact == Contact::Lost { cleared: false });
-        let lost = match self.lifecycle.rebooted.remove(&id) {
-            true => super::recovery::rebooted(),
-            false => Reason::SessionGone.because(format!("Its worker (pid {}) died.", worker.process.pid)),
+        let id = entry.record.id;
+        let stop = attempt.stop.as_ref().map(|stop| stop.verdict.clone());
+        let mut tally = entry.tally();
+        let untouched = attempt.contact == Contact::Lost { cleared: false };
+        let lost = if self.lifecycle.rebooted.remove(&id) {
+            rebooted()
+        } else {
+            Reason::SessionGone.because(format!("Its worker (pid {}) died.", worker.process.pid))
         };
         self.relieve(worker, false);
         self.journal.buried(worker);

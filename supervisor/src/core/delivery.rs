@@ -142,7 +142,9 @@ impl Core {
     /// Answers a join if there is anything to give, or nothing left to wait for.
     pub(super) fn serve_join(&mut self, id: ConnId, rows: Option<Vec<Row>>) {
         let Some(conn) = self.conns.get_mut(&id) else { return };
-        let Some(Waiting::Join) = conn.waiting.as_ref().filter(|_| !conn.recalling) else { return };
+        if conn.recalling || !matches!(conn.waiting, Some(Waiting::Join)) {
+            return;
+        }
         conn.to_repeat.retain(|run| {
             self.ledger.get(*run).is_some_and(|debt| debt.reader == Some(conn.caller.reader()))
         });

@@ -10,7 +10,7 @@ use super::time::Timer;
 use super::{Core, Effect, Entry, State};
 
 impl Entry {
-    /// The record as it is stored at the end. A stop comes before any failure that it caused.
+    /// The record as it is stored at the end. A stop's reason beats any failure that followed it.
     fn final_record(&self, stop: Option<Verdict>, ending: &mut Ending, now: Timestamp) -> Record {
         let mut record = self.record.clone();
         let verdict = stop.or(ending.failure.take());
@@ -40,8 +40,9 @@ impl Core {
         let spent = tally.usage.minus(task.entry.record.usage);
         task.entry.set_tally(tally);
         let is_cut_short = stop.is_some() || ending.failure.is_some() || ending.untouched;
-        if let Some(attempt) =
-            task.entry.attempt_mut().filter(|_| is_cut_short && ending.result.total_bytes == 0)
+        if is_cut_short
+            && ending.result.total_bytes == 0
+            && let Some(attempt) = task.entry.attempt_mut()
         {
             ending.result = std::mem::take(&mut attempt.earlier);
         }

@@ -128,9 +128,10 @@ impl Core {
         if !caller.sees(name) || !self.is_open(name) && !caller.resent {
             return Err(has_ended(name));
         }
-        let verdict = match owner_died {
-            true => Reason::OwnerGone.because("The program that owned its session was killed."),
-            false => Reason::TurnEnded.because("Its session ended before it did."),
+        let verdict = if owner_died {
+            Reason::OwnerGone.because("The program that owned its session was killed.")
+        } else {
+            Reason::TurnEnded.because("Its session ended before it did.")
         };
         Ok(Reply::TurnEnded(self.close_session(name, &verdict)))
     }

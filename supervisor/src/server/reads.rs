@@ -91,12 +91,10 @@ pub async fn list(handle: &Handle, caller: Caller, filter: Filter, after: Option
             core.records(&caller, after).filter(wanted).take(RECORDS_IN_A_PAGE).cloned().collect()
         })
         .await;
-    let ended = match listing.statuses.is_empty() || listing.statuses.iter().copied().any(Status::is_terminal)
-    {
-        true => handle.store.read(move |store| store.list(&listing)).await?,
-        false => Vec::new(),
-    };
-    let mut records = ended;
+    let wants_ended =
+        listing.statuses.is_empty() || listing.statuses.iter().copied().any(Status::is_terminal);
+    let mut records =
+        if wants_ended { handle.store.read(move |store| store.list(&listing)).await? } else { Vec::new() };
     if !live.is_empty() {
         records.retain(|record| live.binary_search_by_key(&record.id, |live| live.id).is_err());
         records.extend(live);

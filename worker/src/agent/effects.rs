@@ -179,7 +179,9 @@ impl Agent {
         around.reporter.state.tally.usage = total;
         around.reporter.progress();
         around.reporter.mark(Urgency::Soon);
-        if let Some(verdict) = self.limits.overspent(total).filter(|_| !self.has_concluded()) {
+        if let Some(verdict) = self.limits.overspent(total)
+            && !self.has_concluded()
+        {
             around.condemn(verdict);
         }
     }

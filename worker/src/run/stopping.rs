@@ -21,7 +21,9 @@ impl Run {
     }
 
     pub(super) fn climb(&mut self, grace: Duration) {
-        self.halt = self.halt.or_else(|| Some(self.ask_agent(grace)));
+        if self.halt.is_none() {
+            self.halt = Some(self.ask_agent(grace));
+        }
         match self.halt {
             Some(Halt::Asked) => self.ladder.climb(grace, grace.min(AGENT_TERM)),
             _ => self.ladder.climb(Duration::ZERO, grace),
