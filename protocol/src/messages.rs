@@ -1,5 +1,6 @@
 //! What a client and the supervisor say to each other: one [`Call`], then one [`Reply`].
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -130,6 +131,8 @@ pub enum Control {
     Sessions,
     Status,
     Metrics,
+    /// Those of these results that their turn is no longer owed.
+    Settled(Vec<RunId>),
 }
 
 /// How much of a host a session stands for.
@@ -232,6 +235,7 @@ pub enum Reply {
     Events(Vec<Event>),
     Surveyed(Vec<Vitals>, Revision),
     Sampled(Vec<(TaskId, Load)>),
+    Settled(BTreeSet<RunId>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::connect::Line;
-use super::{Client, unpack};
+use super::unpack;
 use crate::messages::{Control, Reply, Request};
 use crate::{Result, RunId, Task, TaskId};
 
@@ -67,17 +67,17 @@ impl Delivery {
         Ok(())
     }
 
-    /// Leaves out the results that a wait by id has delivered while this went on waiting. For a reader
-    /// that has gathered them with [`Self::more`], just before it writes them out.
-    pub async fn drop_delivered(&mut self, client: &Client) {
-        let mut delivered = HashSet::new();
-        for run in self.results.iter().take(self.held_while_waiting).map(|task| task.record.run_id()) {
-            let record = client.show(run).await.map(|detail| detail.task.record);
-            if record.is_ok_and(|record| record.delivered) {
-                delivered.insert(run);
-            }
+    /// Leaves out the results that a wait by id has delivered, or whose turn has ended, while this went
+    /// on waiting. For a reader that has gathered them with [`Self::more`], just before it writes them out.
+    pub async fn drop_settled(&mut self) -> Result<()> {
+        let held = self.results.iter().take(self.held_while_waiting);
+        let held: Vec<_> = held.map(|task| task.record.run_id()).collect();
+        if !held.is_empty() {
+            let reply = self.line.call(Request::Control(Control::Settled(held))).await?;
+            let settled = unpack!(reply, Reply::Settled(runs) => runs)?;
+            self.results.retain(|task| !settled.contains(&task.record.run_id()));
         }
-        self.results.retain(|task| !delivered.contains(&task.record.run_id()));
+        Ok(())
     }
 
     /// Says that the results are written out, and gives them back.

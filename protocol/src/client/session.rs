@@ -60,7 +60,7 @@ impl Turn<'_> {
         let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let mut delivery = self.client().join(left()).await?;
         while !delivery.pending.is_empty() && delivery.more(left()).await? {}
-        delivery.drop_delivered(self.client()).await;
+        delivery.drop_settled().await?;
         delivery.acknowledge().await
     }
 

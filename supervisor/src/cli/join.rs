@@ -36,7 +36,7 @@ impl Args {
                 while gave_some && !delivery.pending.is_empty() {
                     gave_some = delivery.more(left()).await?;
                 }
-                delivery.drop_delivered(&context.client).await;
+                delivery.drop_settled().await?;
                 print::json(&Json {
                     results: delivery.results.iter().map(Task::flat).collect(),
                     pending: &delivery.pending,

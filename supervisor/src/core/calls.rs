@@ -177,6 +177,7 @@ impl Core {
             }
             Control::Acknowledge(runs) => self.acknowledge(caller, runs),
             Control::GiveBack(runs) => self.give_back(caller, runs),
+            Control::Settled(runs) => self.reply(conn, Reply::Settled(self.settled(caller, runs))),
             Control::Send { task, text } => {
                 self.locate_all(caller, vec![task.into()], rows)?;
                 self.send(caller, task, text, rows)?;

@@ -1,5 +1,7 @@
 //! Handing each result of a turn to one reader: `join`, claims, and acknowledgements.
 
+use std::collections::BTreeSet;
+
 use subvisor_protocol::messages::Reply;
 use subvisor_protocol::{Record, RunId, Scope, SessionName};
 
@@ -65,8 +67,13 @@ impl Core {
         self.reply(caller.conn, Reply::Done);
     }
 
+    pub(super) fn settled(&self, caller: &Caller, runs: Vec<RunId>) -> BTreeSet<RunId> {
+        let is_owed = |run| self.ledger.get(run).is_some_and(|debt| caller.sees(&debt.session));
+        runs.into_iter().filter(|&run| !is_owed(run)).collect()
+    }
+
     fn offer_again(&mut self, runs: Vec<RunId>) {
-        let mut sessions = std::collections::BTreeSet::new();
+        let mut sessions = BTreeSet::new();
         for run in runs {
             let Some(debt) = self.ledger.remove(run) else { continue };
             sessions.insert(debt.session.clone());

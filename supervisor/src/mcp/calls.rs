@@ -239,7 +239,7 @@ impl Call<'_> {
             }
         }
         delivery.keep(texts.len()).await?;
-        delivery.drop_delivered(&self.client).await;
+        delivery.drop_settled().await?;
         texts.retain(|(run, _)| delivery.results.iter().any(|task| task.record.run_id() == *run));
         let mut text: String = texts.into_iter().map(|(_, text)| text).collect();
 
