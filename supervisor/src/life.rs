@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -75,7 +76,9 @@ pub async fn serve(home: &Home, mode: Mode, inherited: Option<RawFd>) -> Result<
         Departure::Exit => {
             tracing::info!("leaving");
             // This tells a worker whose job was never stored that nobody will come for it.
-            let _ = fs::remove_file(home.socket());
+            if still_owns(home, &held) {
+                let _ = fs::remove_file(home.socket());
+            }
             // The lock goes with the process, so that nobody who finds it free meets this one's socket.
             std::mem::forget(held);
             Ok(())
@@ -89,6 +92,12 @@ pub async fn serve(home: &Home, mode: Mode, inherited: Option<RawFd>) -> Result<
             std::process::exit(1)
         }
     }
+}
+
+/// A home that was removed or moved may have been made anew, by another supervisor.
+fn still_owns(home: &Home, held: &File) -> bool {
+    let identity = |file: io::Result<fs::Metadata>| file.ok().map(|file| (file.dev(), file.ino()));
+    identity(fs::metadata(home.supervisor_lock())) == identity(held.metadata())
 }
 
 fn forward_signals(handle: &Handle) -> io::Result<()> {

@@ -159,3 +159,17 @@ fn a_stopped_keeper_holds_up_neither_the_next_supervisor_nor_a_shutdown() {
     gone(&keeper);
     Ran::of(shutdown).ok();
 }
+
+#[test]
+fn the_supervisor_of_a_home_that_was_replaced_leaves_the_new_socket_alone() {
+    let rig = Rig::new();
+    rig.call(&["run", "--", "true"]).ok();
+    let old = rig.supervisor();
+    fs::rename(&rig.home, rig.path("old-home")).unwrap();
+    rig.call(&["run", "--", "true"]).ok();
+    let new = rig.supervisor();
+
+    rig.signal(old, nix::sys::signal::SIGTERM);
+    gone(&[old]);
+    assert_eq!(rig.supervisor(), new);
+}
