@@ -119,6 +119,19 @@ fn results_that_a_cancelled_join_had_gathered_are_offered_again() {
 }
 
 #[test]
+fn a_result_that_comes_after_the_host_has_closed_stdin_is_offered_again() {
+    let rig = Rig::new();
+    let mut leaving = Server::start(&rig, "test", &[]);
+    let id = leaving.background("receive; answer late");
+    leaving.begin("task_join", json!({}));
+    drop(leaving.child.stdin.take());
+    rig.running(&id);
+    rig.call(&["send", &id, "go"]).ok();
+    drop(leaving);
+    assert_has(&Server::start(&rig, "test", &[]).join(), "\nlate\n");
+}
+
+#[test]
 fn a_join_leaves_out_what_a_wait_has_delivered_while_it_held_it() {
     let rig = Rig::new();
     let mut server = Server::start(&rig, "test", &["--session", "s"]);

@@ -1,4 +1,5 @@
-//! A result counts as delivered once its reply is written out, and not if the call was cancelled first.
+//! A result counts as delivered once its reply is written out, and not if the call was cancelled or
+//! stdin ended first.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -56,6 +57,8 @@ impl<T: Transport<RoleServer>> Transport<RoleServer> for Acknowledging<T> {
     ) -> impl Future<Output = Result<(), T::Error>> + Send + 'static {
         let receipt =
             if let JsonRpcMessage::Response(reply) = &message { self.receipts.take(&reply.id) } else { None };
+        // A host closes stdin to shut the server down, and may read no more.
+        let receipt = receipt.filter(|_| !self.inputs.is_closed());
         let written = self.transport.send(message);
         async move {
             written.await?;
