@@ -177,6 +177,22 @@ fn a_damaged_database_is_reported_and_left_as_it_is() {
 }
 
 #[test]
+fn a_shutdown_writes_nothing_to_a_database_that_was_found_damaged_in_use() {
+    let rig = Rig::new();
+    let id = rig.start(&["--", "true"]);
+    rig.wait(&id);
+    rig.await_store();
+    rig.database().execute("UPDATE runs SET record = 'x', result = 'x'", []).unwrap();
+    let message = rig.call_json(&["show", &id]).refused("storage");
+    assert!(message.contains("left as it is") && message.contains("-wal"), "{message}");
+
+    let database = rig.home.join("tasks.db");
+    let before = fs::read(&database).unwrap();
+    rig.call(&["shutdown"]).ok();
+    assert!(fs::read(&database).unwrap() == before);
+}
+
+#[test]
 fn a_newer_database_is_reported_and_left_as_it_is() {
     let message = refusal_after(
         |rig| rig.database().pragma_update(None, "user_version", 99).unwrap(),
@@ -204,14 +220,28 @@ fn a_store_of_schema_version_1_opens_whole() {
     rig.call(&["run", "--agent", "scripted", "say more"]).ok();
 }
 
-#[test]
-fn a_long_write_ahead_log_is_copied_into_the_database_with_no_further_commit() {
-    let rig = Rig::new();
-    let size = |name| std::fs::metadata(rig.home.join(name)).map_or(0, |file| file.len());
+fn assert_long_log_is_copied(rig: &Rig, database: &str) {
+    let size =
+        |suffix| fs::metadata(rig.home.join(format!("{database}{suffix}"))).map_or(0, |file| file.len());
     rig.write("batch", "{\"command\": [\"true\"]}\n".repeat(20));
-    while size("tasks.db-wal") < 2100 * 4096 && size("tasks.db") < 100_000 {
+    while size("-wal") < 2100 * 4096 && size("") < 100_000 {
         rig.call(&["batch", "--jobs", "1", "batch"]).ok();
     }
-    eventually("the database has the tasks", || size("tasks.db") >= 100_000);
-    assert!(size("tasks.db-wal") < 4000 * 4096);
+    eventually("the database has the tasks", || size("") >= 100_000);
+    assert!(size("-wal") < 4000 * 4096);
+}
+
+#[test]
+fn a_long_write_ahead_log_is_copied_into_the_database_with_no_further_commit() {
+    assert_long_log_is_copied(&Rig::new(), "tasks.db");
+}
+
+#[test]
+fn the_log_of_a_database_behind_a_link_is_looked_after_too() {
+    let rig = Rig::new();
+    rig.call(&["run", "--", "true"]).ok();
+    rig.call(&["shutdown"]).ok();
+    fs::rename(rig.home.join("tasks.db"), rig.home.join("moved")).unwrap();
+    std::os::unix::fs::symlink("moved", rig.home.join("tasks.db")).unwrap();
+    assert_long_log_is_copied(&rig, "moved");
 }

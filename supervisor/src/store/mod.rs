@@ -13,6 +13,7 @@ mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use rusqlite::config::DbConfig;
 use rusqlite::{Connection, ErrorCode, OptionalExtension};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -47,6 +48,7 @@ impl Store {
             let (explained, is_damage) = explain(&self.home, &error);
             if is_damage {
                 self.damage = Some(explained.clone());
+                let _ = self.db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true);
             }
             explained
         })
@@ -107,7 +109,9 @@ fn explain(home: &Home, error: &rusqlite::Error) -> (Error, bool) {
                 rusqlite::Error::FromSqlConversionFailure(..) | rusqlite::Error::InvalidColumnType(..)
             );
     let way_out = match error.sqlite_error_code() {
-        _ if is_damage => "it is damaged and was left as it is; move it away to start with an empty one",
+        _ if is_damage => {
+            "it is damaged and was left as it is; move it away, with any -wal file beside it, to start with an empty one"
+        }
         Some(ErrorCode::DatabaseBusy | ErrorCode::DatabaseLocked) => "close the program that has it locked",
         _ => "check that its disk has room and can be written",
     };

@@ -1,6 +1,6 @@
 //! Getting commits onto the disk behind the store's back, so that none of them waits for it.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::path::PathBuf;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -26,20 +26,26 @@ impl Syncer {
         let db = Connection::open(&database).map_err(io::Error::other)?;
         // This opens its files now, while there are descriptors to be had.
         pages_to_copy(&db).map_err(io::Error::other)?;
+        // SQLite keeps the log beside a link's target, for as long as a connection is open. It locks
+        // only the other two files, so closing this one gives up no lock.
+        let mut log = fs::canonicalize(&database)?.into_os_string();
+        log.push("-wal");
+        let log = File::open(log)?;
         let (written, unsynced) = mpsc::sync_channel(1);
         let (open, closed) = mpsc::channel();
         let thread = thread::Builder::new().name("sync".into()).spawn(move || {
-            while unsynced.recv().is_ok() && closed.recv_timeout(DELAY) == Err(RecvTimeoutError::Timeout) {
+            while unsynced.recv().is_ok() {
+                let is_closing = closed.recv_timeout(DELAY) != Err(RecvTimeoutError::Timeout);
                 let _ = unsynced.try_recv();
-                match File::open(database.with_extension("db-wal")).and_then(|log| log.sync_data()) {
+                match log.sync_data() {
                     // Where this fails, the store's own checkpoint is still to come.
-                    Ok(()) if pages_to_copy(&db).is_ok_and(|pages| pages >= CHECKPOINT_PAGES) => {
+                    Ok(())
+                        if !is_closing && pages_to_copy(&db).is_ok_and(|pages| pages >= CHECKPOINT_PAGES) =>
+                    {
                         let _ = db.execute_batch("PRAGMA wal_checkpoint(PASSIVE)");
                     }
-                    Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                        tracing::warn!(%error, "cannot sync the store")
-                    }
-                    _ => {}
+                    Ok(()) => {}
+                    Err(error) => tracing::warn!(%error, "cannot sync the store"),
                 }
             }
         })?;
@@ -53,7 +59,7 @@ impl Syncer {
         let _ = self.written.try_send(());
     }
 
-    /// Leaves the store's connection as the last, whose closing syncs all.
+    /// Syncs what is left. Closing the store's connection does not, while another program has one.
     pub fn close(self) {
         drop((self.written, self.open));
         let _ = self.thread.join();
