@@ -4,7 +4,7 @@
 use crate::{Code, Result};
 
 /// Goes up with every change to the shape of a frame.
-pub const PROTOCOL_VERSION: u32 = 2;
+pub const PROTOCOL_VERSION: u32 = 3;
 pub const GREETING_BYTES: usize = 13;
 const MAGIC: &[u8; 8] = b"SUBVISOR";
 
