@@ -165,6 +165,7 @@ impl Rig {
         command.env("SUBVISOR_CRASH_AT", self.path("crash-at")).current_dir(self.folder.path());
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
         self.mark.put_on(&mut command);
+        procs::heed_signals(&mut command);
         command
     }
 

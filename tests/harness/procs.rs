@@ -108,6 +108,18 @@ pub fn await_wakings(pid: i32, more: u64) {
     super::eventually("it has looked again", || !is_alive(pid) || wakings() >= Some(enough));
 }
 
+/// Under `nohup` or a script's `&` the suite inherits ignored signals, which its tests mean to send.
+pub fn heed_signals(command: &mut Command) {
+    let signals = [libc::SIGHUP, libc::SIGINT, libc::SIGQUIT];
+    // SAFETY: the closure makes three system calls and allocates nothing.
+    unsafe {
+        command.pre_exec(move || {
+            signals.into_iter().for_each(subvisor_worker::os::restore_default);
+            Ok(())
+        })
+    };
+}
+
 /// Has these system calls fail with EPERM, in the program and all that it starts.
 pub fn forbid(calls: &[libc::c_long], command: &mut Command) {
     use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
