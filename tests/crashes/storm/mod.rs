@@ -16,7 +16,7 @@ use fastrand::Rng;
 use serde_json::Value;
 
 use crate::harness::{Rig, eventually, procs};
-use crate::support::{NURSERY, WORKER};
+use crate::support::WORKER;
 use faults::Harm;
 use jobs::Job;
 use scenes::Scene;
@@ -142,8 +142,9 @@ fn check_records(storm: &Storm, jobs: &[Job]) -> BTreeMap<String, u64> {
 fn check_nothing_leaked(rig: &Rig, descriptors_at_rest: usize) {
     const WARM_WORKERS: usize = 4;
     eventually("only warm workers are left", || rig.named(WORKER).len() <= WARM_WORKERS);
-    // A link and a pidfd for each worker, and a socket for the nursery.
-    let expected = || descriptors_at_rest + 2 * rig.named(WORKER).len() + rig.named(NURSERY).len();
+    // A link and a pidfd for each worker, and one socket for the nursery, which outlasts a killed one
+    // until the next hire.
+    let expected = || descriptors_at_rest + 2 * rig.named(WORKER).len() + 1;
     let supervisor = rig.supervisor();
     eventually("no descriptor is left over", || procs::open_descriptors(supervisor) <= expected());
 
