@@ -144,6 +144,22 @@ fn a_shutdown_after_a_crash_leaves_no_process() {
 }
 
 #[test]
+fn a_shutdown_lets_the_workers_from_before_a_crash_know_that_their_endings_are_stored() {
+    // In memory, where closing the store takes less time than telling them all.
+    let memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let mut rig = Rig::new();
+    rig.home = memory.path().join("home");
+    let ids: Vec<_> = (0..64).map(|_| rig.start(&["--", "sleep", "300"])).collect();
+    ids.iter().for_each(|id| drop(rig.running(id)));
+
+    rig.crash();
+    ids.iter().for_each(|id| eventually("it is back", || rig.events_of(id, "recovered") == 1));
+    rig.call(&["shutdown"]).ok();
+    eventually("they have left", || rig.processes().is_empty());
+    assert_eq!(rig.files_in("ended"), 0);
+}
+
+#[test]
 fn a_stopped_keeper_holds_up_neither_the_next_supervisor_nor_a_shutdown() {
     let rig = Rig::new();
     let gate = rig.gate("a");

@@ -96,12 +96,9 @@ impl Nursery {
         Ok(slot.insert(Running { requests, process: ProcessId::of(pid as i32) }.into()).clone())
     }
 
-    /// Returns once the nursery and its workers have left, so that a shutdown leaves no process.
-    pub async fn close(&self) {
-        let process = self.slot().take().and_then(|running| running.process);
-        if let Some(process) = process {
-            let _ = tokio::time::timeout(Duration::from_secs(1), process.exited()).await;
-        }
+    /// Gives the process, which now leaves with the last of its workers.
+    pub fn close(&self) -> Option<ProcessId> {
+        self.slot().take()?.process
     }
 
     fn slot(&self) -> MutexGuard<'_, Option<Arc<Running>>> {

@@ -28,6 +28,8 @@ use workspaces::Workspaces;
 
 /// Inputs that share one round of effects. More would make the first of them wait.
 const ROUND: usize = 256;
+/// A worker that is frozen, or still writes to a slow caller, does not hold up an exit for longer.
+const SEEING_OFF: Duration = Duration::from_secs(1);
 
 /// Why the driver has stopped.
 pub enum Departure {
@@ -123,10 +125,18 @@ impl Driver {
         };
         self.handle.store.close().await;
         if let Departure::Exit = departure {
-            self.links.clear();
-            self.nursery.close().await;
+            let _ = tokio::time::timeout(SEEING_OFF, self.see_off_workers()).await;
         }
         departure
+    }
+
+    /// So that a shutdown leaves no process. Workers from before a crash are not the nursery's.
+    async fn see_off_workers(&mut self) {
+        let nursery = self.nursery.close();
+        let workers: Vec<_> = self.links.drain().map(|(worker, _)| worker.process).collect();
+        for process in workers.into_iter().chain(nursery) {
+            process.exited().await;
+        }
     }
 
     fn now(&mut self) -> Now {
