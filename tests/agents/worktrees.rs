@@ -134,6 +134,8 @@ fn changed_work_outlives_a_cancel_crashes_and_retention() {
     }
     let tasks = ids.each_ref().map(|id| rig.wait(id));
     rig.configure(r#"{"background_task": {"retentionMs": "1ms"}}"#);
+    // An edit applies from the next task.
+    rig.call(&["run", "--", "true"]).ok();
     eventually("all are pruned", || rig.list().is_empty());
     assert_eq!(tasks.each_ref().map(is_kept), [true, true, false]);
 }
