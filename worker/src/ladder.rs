@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 use subvisor_protocol::Step;
 use subvisor_protocol::os::ProcessId;
 
-use crate::os::tree;
+use crate::os::tree::{self, Member};
 
 /// What cannot be killed in this time is named, and the run ends.
 pub const KILL_PATIENCE: Duration = Duration::from_secs(5);
@@ -84,10 +84,12 @@ impl Ladder {
         }
     }
 
-    /// A death may have left orphans that the last walk did not see.
-    pub(crate) fn after_death(&mut self) {
+    /// A death may have left orphans that the last walk did not see. `living` is a walk since then.
+    pub(crate) fn after_death(&mut self, living: Option<Vec<Member>>) {
         match &mut self.rung {
-            Rung::Term { told, .. } => terminate_new_branches(self.worker, told),
+            Rung::Term { told, .. } => {
+                terminate_new_branches(living.unwrap_or_else(|| tree::descendants(self.worker)), told)
+            }
             Rung::Kill { .. } => tree::kill_children(|_| false),
             Rung::Ground | Rung::Wait { .. } | Rung::GaveUp => {}
         }
@@ -102,7 +104,7 @@ impl Ladder {
         match &mut self.rung {
             Rung::Wait { then_term_for, .. } => {
                 let (until, mut told) = (now + *then_term_for, HashSet::new());
-                terminate_new_branches(self.worker, &mut told);
+                terminate_new_branches(tree::descendants(self.worker), &mut told);
                 self.rung = Rung::Term { until, told };
             }
             Rung::Term { .. } => self.kill(),
@@ -122,9 +124,9 @@ impl Ladder {
 
 /// Signals each branch whose top was not told before. What a told process starts afterwards is its
 /// clean-up, and is left to run.
-fn terminate_new_branches(worker: ProcessId, told: &mut HashSet<ProcessId>) {
+fn terminate_new_branches(living: Vec<Member>, told: &mut HashSet<ProcessId>) {
     let mut branch_is_new = false;
-    for member in tree::descendants(worker) {
+    for member in living {
         if member.depth == 0 {
             branch_is_new = !told.contains(&member.stat.id);
         }

@@ -23,6 +23,8 @@ pub(crate) struct Started {
     pub pid: i32,
     /// stdout and stderr.
     pub pipes: [File; 2],
+    /// The program's ends of those.
+    pub writers: [OwnedFd; 2],
     pub feed: Feed,
     pub secrets: Secrets,
     pub agent: Option<Agent>,
@@ -70,7 +72,7 @@ pub(crate) fn start(home: &Home, job: &Job, stdin: Option<OwnedFd>) -> Result<St
     if !invocation.keep_stdin_open {
         feed.close();
     }
-    Ok(Started { pid, pipes: [out, err], feed, secrets, agent, version_check })
+    Ok(Started { pid, pipes: [out, err], writers: [stdout, stderr], feed, secrets, agent, version_check })
 }
 
 fn brief(

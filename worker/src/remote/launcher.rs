@@ -104,7 +104,7 @@ impl Launcher {
                 self.end = change.is_death().then_some(change);
             }
         });
-        self.ladder.after_death();
+        self.ladder.after_death(None);
     }
 
     /// Reads once, and says whether there was anything.

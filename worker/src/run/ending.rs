@@ -20,8 +20,7 @@ const MANY_NOTES: usize = 100;
 
 impl Run {
     /// The program is reaped. What it has left behind is cleared up.
-    pub(super) fn program_ended(&mut self, end: Change) {
-        let leftovers = if self.has_children { tree::descendants(self.worker).len() } else { 0 };
+    pub(super) fn program_ended(&mut self, end: Change, leftovers: usize) {
         self.end = Some((end, leftovers as u32));
         if !self.has_children {
             return;

@@ -18,7 +18,7 @@ use crate::agent::{Agent, Surroundings};
 use crate::attempt::{Attempt, Pipe};
 use crate::ladder::Ladder;
 use crate::memory::MemoryGuard;
-use crate::os::{Change, Children, Interests};
+use crate::os::{Change, Children, Interests, tree};
 use crate::outcome::Refusal;
 use crate::output::{Output, Relay};
 use crate::reporter::{Reporter, Urgency};
@@ -46,7 +46,9 @@ pub(crate) struct Run {
     has_children: bool,
     /// Of this worker's children, when it last counted.
     cpu_counted: Duration,
-    pipes: [Option<File>; 2],
+    pipes: [File; 2],
+    /// Kept open, or each pipe's end would wake the worker just before the program's exit does.
+    _writers: [OwnedFd; 2],
     relays: [Relay; 2],
     buffer: Vec<u8>,
     agent: Option<Agent>,
@@ -69,7 +71,8 @@ impl Run {
         let relays = [streams.next(), streams.next()].map(Relay::new);
         let cpu_counted = Children::cpu_time();
         let started_at = Some(Timestamp::now());
-        let Started { pid, pipes, feed, secrets, agent, version_check } = start(home, &job, streams.next())?;
+        let Started { pid, pipes, writers, feed, secrets, agent, version_check } =
+            start(home, &job, streams.next())?;
         let state = Report {
             of: Some(job.id),
             program: ProcessId::of(pid),
@@ -94,7 +97,8 @@ impl Run {
             end: None,
             has_children: true,
             cpu_counted,
-            pipes: pipes.map(Some),
+            pipes,
+            _writers: writers,
             relays,
             buffer: Vec::new(),
             agent,
@@ -133,7 +137,7 @@ impl Attempt for Run {
         for (index, (pipe, relay)) in self.pipes.iter().zip(&self.relays).enumerate() {
             match relay.blocked() {
                 Some(fd) => interests.write(Ready::Pipe(Pipe::Relay(index)), Some(fd)),
-                None => interests.read(Ready::Pipe(Pipe::Output(index)), pipe.as_ref().map(File::as_fd)),
+                None => interests.read(Ready::Pipe(Pipe::Output(index)), Some(pipe.as_fd())),
             }
         }
     }
@@ -171,12 +175,13 @@ impl Attempt for Run {
                 reporter.mark(Urgency::Immediate);
             }
         });
+        let living = (end.is_some() && self.has_children).then(|| tree::descendants(self.worker));
         if let Some(end) = end {
-            self.program_ended(end);
+            self.program_ended(end, living.as_ref().map_or(0, Vec::len));
         }
         if deaths && self.has_children {
             self.count_cpu();
-            self.ladder.after_death();
+            self.ladder.after_death(living);
         }
     }
 

@@ -1,6 +1,6 @@
 //! Reading the program's output, and writing messages to its stdin.
 
-use std::io::{ErrorKind, Read};
+use std::io::Read;
 
 use subvisor_protocol::CallId;
 use subvisor_protocol::job::MAX_UNREAD_MESSAGES;
@@ -19,16 +19,8 @@ const LAST_READ_BYTES: usize = 4 << 20;
 impl Run {
     /// Reads once, and gives how many bytes that was.
     pub(super) fn read(&mut self, index: usize) -> usize {
-        let Some(pipe) = &mut self.pipes[index] else { return 0 };
         self.buffer.resize(self.buffer.len().max(FIRST_READ_BYTES), 0);
-        let length = match pipe.read(&mut self.buffer) {
-            Ok(length @ 1..) => length,
-            Err(error) if error.kind() == ErrorKind::WouldBlock => return 0,
-            Ok(0) | Err(_) => {
-                self.pipes[index] = None;
-                return 0;
-            }
-        };
+        let Ok(length @ 1..) = self.pipes[index].read(&mut self.buffer) else { return 0 };
         let bytes = &self.buffer[..length];
         self.relays[index].write(bytes);
         let Surroundings { output, reporter, .. } = &mut self.around;
@@ -47,9 +39,7 @@ impl Run {
         if length == self.buffer.len() && length < BUSY_READ_BYTES {
             self.buffer.resize(4 * length, 0);
             if self.buffer.len() == BUSY_READ_BYTES {
-                if let Some(pipe) = &self.pipes[index] {
-                    os::enlarge_pipe(pipe, BUSY_READ_BYTES);
-                }
+                os::enlarge_pipe(&self.pipes[index], BUSY_READ_BYTES);
                 self.relays[index].enlarge(BUSY_READ_BYTES);
             }
         }
