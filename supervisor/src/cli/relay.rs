@@ -32,7 +32,8 @@ pub fn pipes() -> io::Result<(Pipe, Pipe)> {
 pub async fn copy(pipe: OwnedFd, to: impl AsFd + Send + 'static) -> io::Result<()> {
     let pipe = os::register(pipe, Interest::READABLE)?;
     drop(pipe.readable().await?);
-    let (mut pipe, mut first) = (File::from(pipe.into_inner()), [0; 4096]);
+    // On the heap: an array would be part of this future, and be copied with it into each that awaits it.
+    let (mut pipe, mut first) = (File::from(pipe.into_inner()), vec![0; 4096]);
     // A stream that stays empty costs no thread.
     let length @ 1.. = pipe.read(&mut first)? else { return Ok(()) };
     tokio::task::spawn_blocking(move || {
