@@ -75,6 +75,15 @@ fn output_gives_either_stream_from_any_offset() {
 }
 
 #[test]
+fn json_gives_a_log_that_is_larger_than_the_callers_memory() {
+    let rig = Rig::new();
+    let id = rig.start_sh(&[], r#"yes 'a "€uro"' | head -n 2000000"#);
+    rig.wait(&id);
+    let whole = rig.shell(&format!("ulimit -d 16000; subvisor output --json {id}")).ok().json();
+    assert!(whole["content"] == "a \"€uro\"\n".repeat(2_000_000));
+}
+
+#[test]
 fn follow_prints_what_comes_until_the_task_ends() {
     let rig = Rig::new();
     let id = rig.start_sh(&[], &format!("echo first; {GATE}; seq 200000"));

@@ -1,6 +1,5 @@
 //! `output`.
 
-use std::borrow::Cow;
 use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
@@ -35,25 +34,44 @@ pub struct Args {
     run: Option<u32>,
 }
 
+/// The fields that follow a JSON object's `content`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Json<'a> {
-    content: Cow<'a, str>,
+struct Position {
     next_offset: u64,
     total_bytes: u64,
     dropped_bytes: u64,
     status: Status,
 }
 
-fn print_json(content: &[u8], page: &Page) -> io::Result<()> {
-    let Page { total_bytes, dropped_bytes, status, .. } = *page;
-    print::json(&Json {
-        content: String::from_utf8_lossy(content),
-        next_offset: page.next_offset(),
-        total_bytes,
-        dropped_bytes,
-        status,
-    })
+/// Prints its `content` as that comes, so that a log need not fit into memory.
+#[derive(Default)]
+struct Object {
+    is_open: bool,
+}
+
+impl Object {
+    fn add(&mut self, content: &[u8]) -> io::Result<()> {
+        let quoted = serde_json::to_string(&String::from_utf8_lossy(content))?;
+        let opening = if std::mem::replace(&mut self.is_open, true) { "" } else { r#"{"content":""# };
+        print::bytes([opening, &quoted[1..quoted.len() - 1]].concat())
+    }
+
+    fn close(&mut self, page: &Page) -> io::Result<()> {
+        let Page { total_bytes, dropped_bytes, status, .. } = *page;
+        let position = Position { next_offset: page.next_offset(), total_bytes, dropped_bytes, status };
+        self.is_open = false;
+        print::line(serde_json::to_string(&position)?.replacen('{', "\",", 1))
+    }
+}
+
+impl Drop for Object {
+    /// The error that has cut it short gets a line of its own.
+    fn drop(&mut self) {
+        if self.is_open {
+            let _ = print::line("");
+        }
+    }
 }
 
 impl Args {
@@ -79,17 +97,17 @@ impl Args {
                 print::note("this is its standard output; --stderr gives its standard error");
             }
         }
-        let mut whole = Vec::new();
+        let mut object = Object::default();
         let last = read(context, query, |content, page| match (context.json, follow) {
             (false, _) => print::output(kind, content),
-            (true, true) => print_json(content, page),
-            (true, false) => whole.write_all(content),
+            (true, true) => object.add(content).and_then(|()| object.close(page)),
+            (true, false) => object.add(content),
         })
         .await?;
         match (context.json, follow) {
             (false, _) => print::end_line(&last.content.0, false)?,
             (true, true) => {}
-            (true, false) => print_json(&whole, &last)?,
+            (true, false) => object.close(&last)?,
         }
         Ok(0)
     }
