@@ -11,6 +11,7 @@ import peers
 import race
 from report import Race, Row, chart, table
 from rig import Rig, scratch_rig
+from steps import steps
 from top_load import top
 from wide import wide
 
@@ -29,16 +30,16 @@ OWN: list[Measurement] = [
 
 
 def main() -> None:
-    by_name = {measurement.__name__: measurement for measurement in [*RACES, *OWN, wide]}
+    by_name = {measurement.__name__: measurement for measurement in [*RACES, *OWN, steps, wide]}
     parser = argparse.ArgumentParser(prog="scripts/bench")
     parser.add_argument("build", type=Path, help=argparse.SUPPRESS)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(by_name)}; by default all but wide")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(by_name)}; by default all but the last two")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the races as SVG")
     args = parser.parse_intermixed_args()
     if unknown := set(args.names) - set(by_name):
         parser.error(f"no measurement is called {unknown.pop()}")
     chosen = [by_name[name] for name in args.names] or RACES + OWN
-    if set(chosen) & set(RACES) and (missing := [name for name in peers.PROGRAMS if not shutil.which(name)]):
+    if set(chosen) & {*RACES, steps} and (missing := [name for name in peers.PROGRAMS if not shutil.which(name)]):
         sys.exit(f"bench: missing {', '.join(missing)}; the top of scripts/bench says where to get them")
 
     results: list[Row | Race] = []
