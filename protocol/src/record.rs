@@ -195,6 +195,11 @@ impl Record {
         self.role.clone().unwrap_or_else(|| self.kind.to_string())
     }
 
+    /// How long it has run, or waited.
+    pub fn elapsed(&self, now: Timestamp) -> Duration {
+        self.ended_at.unwrap_or(now).since(self.started_at.unwrap_or(self.queued_at))
+    }
+
     /// How long a run that has started and not ended has shown no progress.
     pub fn idle(&self, now: Timestamp) -> Option<Duration> {
         self.last_progress_at

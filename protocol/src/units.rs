@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::ops::{Add, Sub};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use bytesize::ByteSize;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
@@ -51,7 +51,24 @@ pub fn show_size(bytes: u64) -> String {
     ByteSize(bytes).to_string().replace(".0 ", " ").replace(' ', "")
 }
 
-/// Wall-clock milliseconds since 1970. They are for people to read; no deadline depends on them.
+/// A timeout that several waits share.
+pub struct Countdown {
+    began: Instant,
+    timeout: Option<Duration>,
+}
+
+impl Countdown {
+    pub fn start(timeout: Option<Duration>) -> Self {
+        Self { began: Instant::now(), timeout }
+    }
+
+    /// `None` where there is no timeout.
+    pub fn left(&self) -> Option<Duration> {
+        self.timeout.map(|timeout| timeout.saturating_sub(self.began.elapsed()))
+    }
+}
+
+/// Wall-clock milliseconds since 1970. No deadline is kept in them, as that clock can be set.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Timestamp(pub u64);
 

@@ -1,7 +1,9 @@
 //! The Rust client.
 
+use std::time::Duration;
+
 use subvisor_protocol::messages::Filter;
-use subvisor_protocol::{Client, Code, Home, Reason, Scope, Session, Status, TaskSpec};
+use subvisor_protocol::{Client, Code, Home, Reason, Scope, Session, Status, Step, TaskSpec};
 
 use crate::harness::{BINARY, Rig, procs};
 
@@ -51,6 +53,21 @@ async fn results_that_are_dropped_unacknowledged_are_offered_again() {
     });
     assert_fields!(again, {"id": run.task, "run": 1});
     assert!(client.join(None).await.unwrap().results.is_empty());
+}
+
+#[tokio::test]
+async fn the_longest_duration_is_a_timeout_or_grace_like_any_other() {
+    let rig = Rig::new();
+    let client = client(&rig).in_session(Some("parent".parse().unwrap()));
+    let for_ever = Some(Duration::MAX);
+    let run = client.start(TaskSpec::command(["sleep", "300"])).await.unwrap();
+    rig.running(&run.task.to_string());
+    let mut watch = client.stop(Some(vec![run.task]), for_ever).await.unwrap();
+    let record = watch.next(for_ever, 1).await.unwrap().remove(0).record;
+    assert_eq!(record.stopped_by, Some(Step::Term));
+    assert_eq!(client.join(for_ever).await.unwrap().acknowledge().await.unwrap().len(), 1);
+    let task = client.for_tool_calls(Duration::MAX).run(TaskSpec::command(["sleep", "0.1"])).await.unwrap();
+    assert_eq!(task.record.status, Status::Completed);
 }
 
 #[tokio::test]

@@ -1,11 +1,12 @@
 //! Results that a join has set aside for one reader.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::connect::Line;
 use super::unpack;
 use crate::messages::{Control, Reply, Request};
+use crate::units::Countdown;
 use crate::{Result, RunId, Task, TaskId};
 
 /// No other reader gets these results. Dropped without [`Self::acknowledge`], they are offered again.
@@ -36,10 +37,10 @@ impl Delivery {
     /// Waits for further results and adds them. False where none came: the time is up, or nothing
     /// is left to wait for.
     pub async fn more(&mut self, timeout: Option<Duration>) -> Result<bool> {
-        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        let countdown = Countdown::start(timeout);
         self.held_while_waiting = self.results.len();
         loop {
-            let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let timeout = countdown.left();
             let Some(reply) = self.line.try_call(Request::Control(Control::Join { timeout })).await? else {
                 continue;
             };

@@ -1,10 +1,11 @@
 //! Sessions and turns as values, for people who write their own agent loop.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::Client;
 use crate::messages::TurnEnd;
+use crate::units::Countdown;
 use crate::{Result, RunId, SessionName, Task, TaskSpec};
 
 /// A parent's own tasks. They are cancelled when this is dropped, or this process dies.
@@ -56,10 +57,9 @@ impl Turn<'_> {
     /// Waits for all of the turn's tasks, and gives each result that was not given before. After
     /// `timeout` it gives those that have come.
     pub async fn join(&self, timeout: Option<Duration>) -> Result<Vec<Task>> {
-        let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
-        let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-        let mut delivery = self.client().join(left()).await?;
-        while !delivery.pending.is_empty() && delivery.more(left()).await? {}
+        let countdown = Countdown::start(timeout);
+        let mut delivery = self.client().join(countdown.left()).await?;
+        while !delivery.pending.is_empty() && delivery.more(countdown.left()).await? {}
         delivery.drop_settled().await?;
         delivery.acknowledge().await
     }

@@ -1,11 +1,12 @@
 //! Following a set of runs to their ends, across supervisor crashes.
 
 use std::collections::BTreeSet;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::connect::Line;
 use super::unpack;
 use crate::messages::{Accepted, Control, Reply, Request, Until};
+use crate::units::Countdown;
 use crate::{Code, Result, RunId, Task};
 
 /// Runs that a caller waits for. Dropping it leaves them alone, and a result that was given but not
@@ -55,10 +56,10 @@ impl Watch {
     /// Up to `most` runs that have got there. Empty when the time is up, or none remain. It can be
     /// cancelled and called again.
     pub async fn next(&mut self, timeout: Option<Duration>, most: u32) -> Result<Vec<Task>> {
-        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        let countdown = Countdown::start(timeout);
         while !self.remaining.is_empty() {
             self.reconnect().await?;
-            let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let timeout = countdown.left();
             let Some(reply) = self.line.try_call(Request::Control(Control::Next { timeout, most })).await?
             else {
                 continue;

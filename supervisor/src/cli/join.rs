@@ -1,12 +1,13 @@
 //! `join`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::Serialize;
-use subvisor_protocol::units::{parse_duration, show_duration};
+use subvisor_protocol::units::{Countdown, parse_duration};
 use subvisor_protocol::{Task, TaskId, label};
 
-use super::{Context, GAVE_UP, Outcome, print};
+use super::wait::give_up;
+use super::{Context, Outcome, print};
 
 #[derive(clap::Args)]
 #[command(after_help = "Example:
@@ -26,15 +27,14 @@ struct Json<'a, T> {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
-        let left = || deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let countdown = Countdown::start(self.timeout);
         let pending = loop {
-            let mut delivery = context.client.join(left()).await?;
+            let mut delivery = context.client.join(countdown.left()).await?;
             let mut gave_some = !delivery.results.is_empty();
             if context.json {
                 // One object holds them all, so none is acknowledged before the last has come.
                 while gave_some && !delivery.pending.is_empty() {
-                    gave_some = delivery.more(left()).await?;
+                    gave_some = delivery.more(countdown.left()).await?;
                 }
                 delivery.drop_settled().await?;
                 print::json(&Json {
@@ -50,15 +50,6 @@ impl Args {
                 break pending;
             }
         };
-        if pending.is_empty() {
-            return Ok(0);
-        }
-        let ids: Vec<_> = pending.iter().map(TaskId::to_string).collect();
-        print::note(format_args!(
-            "gave up after {} on {}",
-            show_duration(self.timeout.unwrap_or_default()),
-            ids.join(", ")
-        ));
-        Ok(GAVE_UP)
+        Ok(if pending.is_empty() { 0 } else { give_up(self.timeout, pending) })
     }
 }

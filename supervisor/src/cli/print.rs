@@ -76,11 +76,8 @@ pub fn status_style(status: Status) -> Style {
     }
 }
 
-/// How long it has run, or waited.
 pub fn elapsed(record: &Record) -> String {
-    show_duration(
-        record.ended_at.unwrap_or_else(Timestamp::now).since(record.started_at.unwrap_or(record.queued_at)),
-    )
+    show_duration(record.elapsed(Timestamp::now()))
 }
 
 /// "t-k3f9q2 failed (exit): The program exited with code 3."

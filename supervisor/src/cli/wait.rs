@@ -1,10 +1,11 @@
 //! `wait`.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use subvisor_protocol::TaskId;
 use subvisor_protocol::messages::Until;
-use subvisor_protocol::units::{parse_duration, show_duration};
+use subvisor_protocol::units::{Countdown, parse_duration, show_duration};
 
 use super::{Context, GAVE_UP, Outcome, exit_code, print};
 
@@ -30,23 +31,15 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
-        let deadline = self.timeout.map(|timeout| Instant::now() + timeout);
+        let countdown = Countdown::start(self.timeout);
         let until = if self.until == "running" { Until::Running } else { Until::Delivered };
         let targets = context.resolve_all(&self.ids).await?.into_iter().map(Into::into).collect();
         let mut watch = context.client.watch(targets, until).await?;
         let (mut codes, most) = (HashMap::new(), if self.any { 1 } else { u32::MAX });
         while !watch.remaining().is_empty() && (codes.is_empty() || !self.any) {
-            let tasks = watch
-                .next(deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())), most)
-                .await?;
+            let tasks = watch.next(countdown.left(), most).await?;
             if tasks.is_empty() {
-                let ids: Vec<_> = watch.remaining().iter().map(|run| run.task.to_string()).collect();
-                print::note(format_args!(
-                    "gave up after {} on {}",
-                    show_duration(self.timeout.unwrap_or_default()),
-                    ids.join(", ")
-                ));
-                return Ok(GAVE_UP);
+                return Ok(give_up(self.timeout, watch.remaining().iter().map(|run| run.task)));
             }
             for task in tasks {
                 codes.insert(task.record.run_id(), exit_code(&task.record));
@@ -68,4 +61,15 @@ impl Args {
             .find(|&code| code != 0)
             .unwrap_or(0))
     }
+}
+
+/// Names the tasks that a wait has left, and gives the exit code.
+pub fn give_up(timeout: Option<Duration>, left: impl IntoIterator<Item = TaskId>) -> i32 {
+    let ids: Vec<_> = left.into_iter().map(|id| id.to_string()).collect();
+    print::note(format_args!(
+        "gave up after {} on {}",
+        show_duration(timeout.unwrap_or_default()),
+        ids.join(", ")
+    ));
+    GAVE_UP
 }

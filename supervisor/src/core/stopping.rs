@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use subvisor_protocol::job::{Ending, Verdict};
+use subvisor_protocol::units::MAX_DURATION;
 use subvisor_protocol::{EventKind, Reason, Record, SessionName, Status, TaskId};
 
 use super::task::Stop;
@@ -25,7 +26,7 @@ impl Core {
     /// can only shorten the grace.
     pub(super) fn stop(&mut self, id: TaskId, verdict: &Verdict, grace: Option<Duration>) -> bool {
         let Some(entry) = self.tasks.get_mut(&id).map(|task| &mut task.entry) else { return false };
-        let now = self.now.tick;
+        let (now, grace) = (self.now.tick, grace.map(|grace| grace.min(MAX_DURATION)));
         // What is frozen or gone could not use a grace.
         let own_grace =
             grace.or(Some(entry.plan.limits.grace())).filter(|_| verdict.reason != Reason::SessionGone);

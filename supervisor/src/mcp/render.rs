@@ -75,13 +75,11 @@ pub fn list(mut records: Vec<Record>, room: Room) -> String {
 }
 
 fn list_line(record: &Record) -> String {
-    let age =
-        record.ended_at.unwrap_or_else(Timestamp::now).since(record.started_at.unwrap_or(record.queued_at));
     let who = record.role_or_kind();
     let mut line = format!(
         "{} | {who} | {} | {}",
         outcome(record),
-        show_duration(age),
+        show_duration(record.elapsed(Timestamp::now())),
         clip(&record.description, NAME_BYTES)
     );
     if let Some((calls, tool)) = record.tool_calls.zip(record.last_tool.as_ref()) {

@@ -65,12 +65,6 @@ impl Tracked {
         self.sampled.filter(|_| self.has_processes()).map(|(_, load)| load)
     }
 
-    /// How long it has run, or waited.
-    pub fn age(&self, now: Timestamp) -> Duration {
-        let record = self.record();
-        record.ended_at.unwrap_or(now).since(record.started_at.unwrap_or(record.queued_at))
-    }
-
     /// The time since its last progress, or its start.
     pub fn idle(&self, now: Timestamp) -> Option<Duration> {
         self.record().idle(now).filter(|_| self.has_processes())

@@ -1,4 +1,4 @@
-//! The one place where children are waited for.
+//! The one wait for any child. A second would steal its statuses.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};

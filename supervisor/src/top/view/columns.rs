@@ -107,7 +107,7 @@ impl Column {
             }
             Role => Span::styled(safe(record.role.as_ref()?), DIM),
             Status => standing(task, app),
-            Age => time(task.age(now)).into(),
+            Age => time(record.elapsed(now)).into(),
             Calls => {
                 let calls = Span::styled(count(record.tool_calls?), near(Key::MaxToolCalls));
                 let cap =
