@@ -96,6 +96,25 @@ fn a_command_is_read_in_pages_listed_and_stopped() {
 }
 
 #[test]
+fn paging_on_from_an_agents_text_gives_all_of_its_answer() {
+    let rig = Rig::new();
+    let mut server = Server::start(&rig, "test", &[]);
+    let prompt = "say Working.; receive; answer Do not merge this.";
+    let id = id_in(
+        &server
+            .call("agent", json!({"subagent_type": "scripted", "prompt": prompt, "run_in_background": true})),
+    );
+    eventually("it has spoken", || server.call("task_output", json!({"taskId": id})).contains("Working."));
+    assert!(rig.json(&["output", &id]).get("isAnswer").is_none());
+    rig.call(&["send", &id, "go"]).ok();
+    rig.wait(&id);
+    assert_fields!(rig.json(&["output", &id]), {"isAnswer": true});
+    let mut page = || server.call("task_output", json!({"taskId": id, "offset": 7}));
+    assert_has(&page(), "Do not merge this.");
+    assert_has(&page(), "Bytes 7 to 18 of 18");
+}
+
+#[test]
 fn calls_run_at_the_same_time_and_a_long_one_sends_progress() {
     let rig = Rig::new();
     let mut server = Server::start(&rig, "test", &[]);

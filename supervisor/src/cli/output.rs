@@ -10,7 +10,7 @@ use subvisor_protocol::{Kind, RunId, Status};
 use super::{Context, Failure, Outcome, print};
 
 #[derive(clap::Args)]
-#[command(after_help = "While an agent runs, this is its text so far.
+#[command(after_help = "While an agent runs, this is its text so far. Its answer begins anew at offset 0.
 
 Example:
   subvisor output --follow t-k3f9q2")]
@@ -42,6 +42,8 @@ struct Position {
     total_bytes: u64,
     dropped_bytes: u64,
     status: Status,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    is_answer: bool,
 }
 
 /// Prints its `content` as that comes, so that a log need not fit into memory.
@@ -58,8 +60,9 @@ impl Object {
     }
 
     fn close(&mut self, page: &Page) -> io::Result<()> {
-        let Page { total_bytes, dropped_bytes, status, .. } = *page;
-        let position = Position { next_offset: page.next_offset(), total_bytes, dropped_bytes, status };
+        let Page { total_bytes, dropped_bytes, status, is_answer, .. } = *page;
+        let position =
+            Position { next_offset: page.next_offset(), total_bytes, dropped_bytes, status, is_answer };
         self.is_open = false;
         print::line(serde_json::to_string(&position)?.replacen('{', "\",", 1))
     }

@@ -1,14 +1,18 @@
 //! What each tool does.
 
+use std::collections::HashSet;
 use std::fmt::Write;
-use std::time::{Duration, Instant};
+use std::sync::Mutex;
+use std::time::Duration;
 
 use rmcp::RoleServer;
 use rmcp::service::RequestContext;
 use subvisor_protocol::limits::Key;
-use subvisor_protocol::messages::{Filter, OutputQuery, Until};
-use subvisor_protocol::units::show_duration;
-use subvisor_protocol::{Client, Code, Permissions, Result, RunId, Scope, TaskId, TaskSpec, Watch, Work};
+use subvisor_protocol::messages::{Filter, OutputQuery, Page, Until};
+use subvisor_protocol::units::{Countdown, show_duration};
+use subvisor_protocol::{
+    Client, Code, Kind, Permissions, Result, RunId, Scope, TaskId, TaskSpec, Watch, Work,
+};
 use subvisor_worker::os::find_program;
 
 use super::arguments::Arguments;
@@ -28,6 +32,7 @@ pub struct Call<'a> {
     /// How long the host is set to let a call last.
     pub host_timeout: Option<Duration>,
     pub request: &'a RequestContext<RoleServer>,
+    pub read_early: &'a Mutex<HashSet<RunId>>,
 }
 
 #[derive(Default)]
@@ -166,11 +171,22 @@ impl Call<'_> {
     async fn output(&mut self) -> Result<Answer> {
         let (target, offset) = (self.named_task().await?.into(), self.arguments.count("offset").unwrap_or(0));
         let max_bytes = self.arguments.count("maxBytes").unwrap_or(u64::MAX).min(self.room().bytes as u64);
-        let query =
+        let mut query =
             OutputQuery { target, stderr: self.arguments.flag("stderr"), offset, max_bytes, follow: false };
-        let page = self.client.output(query).await?;
+        let mut page = self.client.output(query.clone()).await?;
         let record = self.client.show(page.run).await?.task.record;
-        Ok(render::page(&record, &page, offset, self.room()).into())
+        if record.kind == Kind::Agent && !query.stderr && self.has_turned_to_answer(&page) {
+            query.offset = 0;
+            page = self.client.output(query.clone()).await?;
+        }
+        Ok(render::page(&record, &page, query.offset, self.room()).into())
+    }
+
+    /// An offset into an agent's text so far would skip the beginning of its answer.
+    fn has_turned_to_answer(&self, page: &Page) -> bool {
+        let Ok(mut runs) = self.read_early.lock() else { return false };
+        runs.extend((!page.is_answer).then_some(page.run));
+        page.is_answer && runs.remove(&page.run)
     }
 
     async fn wait(&mut self) -> Result<Answer> {
@@ -217,9 +233,9 @@ impl Call<'_> {
     }
 
     async fn join(&mut self) -> Result<Answer> {
-        let (patience, began, room) = (self.wait_allowed(), Instant::now(), self.room());
+        let (countdown, room) = (Countdown::start(Some(self.wait_allowed())), self.room());
         let turn = self.client.standing().await?.turn;
-        let mut delivery = self.client.join(Some(patience)).await?;
+        let mut delivery = self.client.join(countdown.left()).await?;
         let (mut texts, mut size) = (Vec::new(), 0);
         'filling: loop {
             for task in &delivery.results[texts.len()..] {
@@ -232,9 +248,7 @@ impl Call<'_> {
                 size += room.size_of(&result);
                 texts.push((task.record.run_id(), result));
             }
-            if delivery.pending.is_empty()
-                || !delivery.more(Some(patience.saturating_sub(began.elapsed()))).await?
-            {
+            if delivery.pending.is_empty() || !delivery.more(countdown.left()).await? {
                 break;
             }
         }

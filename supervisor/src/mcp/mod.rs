@@ -11,6 +11,7 @@ mod render;
 mod roles;
 mod tools;
 
+use std::collections::HashSet;
 use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -28,7 +29,7 @@ use subvisor_protocol::messages::Hosting;
 use subvisor_protocol::os::ProcessId;
 use subvisor_protocol::text::{clip, quote, suggest_or_list};
 use subvisor_protocol::units::show_duration;
-use subvisor_protocol::{Client, Code, Error, Result, SessionName, label};
+use subvisor_protocol::{Client, Code, Error, Result, RunId, SessionName, label};
 
 use arguments::Arguments;
 use calls::Call;
@@ -53,6 +54,8 @@ struct Server {
     host_timeout: Option<Duration>,
     news: News,
     receipts: Receipts,
+    /// Agents whose text so far the model has read, and not yet their answer.
+    read_early: Mutex<HashSet<RunId>>,
 }
 
 /// Serves until stdin ends or the host dies.
@@ -71,6 +74,7 @@ pub async fn serve(
         host,
         host_timeout,
         news: News::default(),
+        read_early: Mutex::default(),
         receipts: Receipts::default(),
     };
     // At once, as the session may have lost its last server. The first call reports a failure.
@@ -142,6 +146,7 @@ impl Server {
             host: host_of(request),
             host_timeout: self.host_timeout,
             request,
+            read_early: &self.read_early,
         };
         let answer = call.answer(tool).await?;
         if request.ct.is_cancelled() {

@@ -169,6 +169,12 @@ fn read_page(home: &Home, Entry { record, plan, .. }: &Entry, query: &OutputQuer
     if !(end == extent.total && status.is_terminal() || end == extent.head_end && extent.dropped() > 0) {
         bytes.truncate(whole_characters(&bytes));
     }
+    if bytes.len() as u64 > query.max_bytes {
+        let first = bytes.utf8_chunks().next().and_then(|chunk| chunk.valid().chars().next());
+        bytes.truncate(
+            whole_characters(&bytes[..query.max_bytes as usize]).max(first.map_or(1, char::len_utf8)),
+        );
+    }
     (page.offset, page.content, page.total_bytes, page.dropped_bytes) =
         (offset, Bytes(bytes), extent.total, extent.dropped());
     Ok(page)
