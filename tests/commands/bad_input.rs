@@ -66,6 +66,8 @@ fn wrong_usage_exits_with_2_and_starts_nothing() {
         ("run --timeout 30 -- true", "30s"),
         ("run --timeout 0 -- true", "timeoutMs"),
         ("run --timeout -1 -- true", "timeoutMs"),
+        ("run --timeout -1s -- true", "timeoutMs"),
+        ("batch --jobs 0 -", "1 or more"),
         ("run --timeout 1.5 -- true", "timeoutMs"),
         ("run --timeout 99999999999999999999h -- true", "duration"),
         ("run --set gracems=1s -- true", "did you mean `graceMs`"),

@@ -225,6 +225,12 @@ fn streams_that_lead_to_one_place_keep_their_order_and_are_stored_apart() {
 }
 
 #[test]
+fn a_quiet_command_whose_reader_has_left_is_stopped_with_that_as_the_cause() {
+    let ran = Rig::new().shell("subvisor run -- sh -c 'echo a; exec sleep 300' | head -1");
+    assert!(ran.stderr.contains("Nobody was reading"), "{}", ran.stderr);
+}
+
+#[test]
 fn a_reader_that_has_had_enough_gets_no_complaint() {
     let ran = Rig::new().shell("subvisor run -- yes | head -1");
     assert_eq!((&*ran.stdout, &*ran.stderr), ("y\n", ""));

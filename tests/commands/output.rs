@@ -70,6 +70,8 @@ fn output_gives_either_stream_from_any_offset() {
     );
     assert_fields!(page(&["--stderr"]), {"content": "oops", "totalBytes": 4});
     assert_fields!(page(&["--offset", "1", "--max-bytes", "4"]), {"content": "é", "nextOffset": 3});
+    assert_fields!(page(&["--stderr", "--max-bytes", "2"]), {"content": "oo", "nextOffset": 2});
+    assert_fields!(page(&["--offset", "3", "--max-bytes", "1"]), {"content": "€", "nextOffset": 6});
     assert_fields!(page(&["--max-bytes", "0"]), {"content": "", "nextOffset": 0, "totalBytes": 6});
     assert_fields!(page(&["--offset", "99"]), {"content": "", "totalBytes": 6});
 }
@@ -92,6 +94,15 @@ fn follow_prints_what_comes_until_the_task_ends() {
     assert_fields!(rig.json(&["output", &id]), {"content": "first\n", "status": "running"});
     rig.write("go", "");
     assert!(Ran::of(follower).ok().stdout == numbers(200_000));
+}
+
+#[test]
+fn following_a_quiet_task_ends_when_the_reader_leaves() {
+    let rig = Rig::new();
+    let id = rig.start_sh(&[], "echo ready; exec sleep 300");
+    assert_eq!(rig.shell(&format!("subvisor output --follow {id} | head -1")).ok().stdout, "ready\n");
+    rig.shell(&format!("subvisor events --follow {id} | head -1")).ok();
+    assert_fields!(rig.show(&id), {"status": "running"});
 }
 
 #[test]

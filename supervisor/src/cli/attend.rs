@@ -1,5 +1,5 @@
-//! Staying with the tasks that a foreground call owns: they stop when it is interrupted, or when
-//! nobody reads its output any more.
+//! Ending a foreground call, and the tasks that it owns, when it is interrupted or nobody reads its
+//! output any more.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -10,7 +10,7 @@ use tokio::io::Interest;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::Notify;
 
-use super::BY_SIGNAL;
+use super::{BY_SIGNAL, Outcome};
 
 /// `… | head -1` leaves just as a short task ends, which must not turn its success into a stop.
 const READER_ALLOWANCE: Duration = Duration::from_millis(250);
@@ -22,6 +22,8 @@ const ECHO: Duration = Duration::from_millis(100);
 pub struct Attendant {
     interrupt: Signal,
     terminate: Signal,
+    /// It has stopped its tasks because the reader of stdout left.
+    pub was_deserted: bool,
 }
 
 impl Attendant {
@@ -29,7 +31,11 @@ impl Attendant {
         let catch = |kind| {
             signal(kind).map_err(|error| Code::Unavailable.because(format!("cannot catch signals: {error}")))
         };
-        Ok(Self { interrupt: catch(SignalKind::interrupt())?, terminate: catch(SignalKind::terminate())? })
+        Ok(Self {
+            interrupt: catch(SignalKind::interrupt())?,
+            terminate: catch(SignalKind::terminate())?,
+            was_deserted: false,
+        })
     }
 
     async fn signalled(&mut self) -> i32 {
@@ -79,10 +85,13 @@ impl Attendant {
         };
         let react = async {
             let signal = tokio::select! {
-                signal = self.signalled() => signal,
-                () = unwritable.notified() => nix::libc::SIGPIPE,
-                () = reader_gone() => nix::libc::SIGPIPE,
-            };
+                           signal = self.signalled() => signal,
+                           () = unwritable.notified() => nix::libc::SIGPIPE,
+                           () = reader_gone() => {
+            self.was_deserted = true;
+            nix::libc::SIGPIPE
+            }
+                       };
             if owned.is_empty() {
                 return signal;
             }
@@ -112,6 +121,15 @@ impl Attendant {
 /// The tasks that this call started, and not those that a key named.
 pub fn owned(watch: &Watch) -> Vec<TaskId> {
     watch.accepted().iter().filter(|each| each.fresh).map(|each| each.run.task).collect()
+}
+
+/// Does `work`, which only prints. While it has nothing to print, no failed write would end it.
+pub async fn while_read(work: impl Future<Output = Outcome>) -> Outcome {
+    tokio::select! {
+        biased;
+        outcome = work => outcome,
+        () = reader_gone() => Err(io::Error::from(io::ErrorKind::BrokenPipe).into()),
+    }
 }
 
 /// Resolves when stdout is a pipe whose reader has left, even if nothing is being written.

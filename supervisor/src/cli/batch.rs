@@ -33,11 +33,15 @@ pub struct Args {
     /// - reads stdin
     file: PathBuf,
     /// How many run at once
-    #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u64).range(1..), allow_negative_numbers = true)]
+    #[arg(long, short, value_name = "N", value_parser = parse_jobs, allow_negative_numbers = true)]
     jobs: Option<u64>,
     /// Stop all of them when they have cost this much together
     #[arg(long, value_name = "USD", value_parser = setting(Key::MaxCostUsd), allow_negative_numbers = true)]
     max_cost: Option<Setting>,
+}
+
+fn parse_jobs(text: &str) -> Result<u64, &'static str> {
+    text.parse().ok().filter(|&jobs| jobs > 0).ok_or("give a whole number, 1 or more")
 }
 
 #[derive(Serialize)]

@@ -33,6 +33,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, context: &Context) -> Outcome {
+        let filter = if self.status.is_empty() { "" } else { " of that status" };
         let mut records = context.client.list(Filter { history: self.all, statuses: self.status }).await?;
         add_loads(context, &mut records).await?;
         // The process is about to end, and freeing them one by one would be a tenth of its time.
@@ -46,9 +47,9 @@ impl Args {
         match (context.json, records.is_empty()) {
             (true, _) => print::json(&records)?,
             (false, true) => print::note(if self.all {
-                "no tasks"
+                format!("no tasks{filter}")
             } else {
-                "no live or recent tasks; --all adds older ones"
+                format!("no live or recent tasks{filter}; --all adds older ones")
             }),
             (false, false) => print::bytes(
                 render(&records, &lines, self.sort, context.session.is_none()) + &totals(&records),

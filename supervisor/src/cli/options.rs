@@ -46,7 +46,7 @@ pub struct Options {
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_setting)]
     pub set: Vec<Setting>,
     /// Short for --set timeoutMs=DURATION
-    #[arg(long, value_name = "DURATION", value_parser = setting(Key::Timeout), allow_negative_numbers = true)]
+    #[arg(long, value_name = "DURATION", value_parser = setting(Key::Timeout), allow_hyphen_values = true)]
     pub timeout: Option<Setting>,
     /// Short for --set maxToolCalls=N
     #[arg(long, value_name = "N", value_parser = setting(Key::MaxToolCalls), allow_negative_numbers = true)]

@@ -167,6 +167,7 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
         return Err(Code::Unavailable.because("the supervisor named no task").into());
     };
 
+    let was_deserted = attendant.was_deserted;
     attendant.leave();
     let record = &task.record;
     let lost_reader = record.status == Status::Cancelled
@@ -181,7 +182,8 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
     // A command that fails, or whose reader has had enough, needs no more said than in a shell.
     let is_plain = |reason| reason == Reason::Exit || reason == Reason::Stopped && lost_reader;
     if !context.json && (!record.reason.is_none_or(is_plain) || !record.survivors.is_empty()) {
-        print::note(print::summary(record));
+        let cause = if was_deserted { " Nobody was reading its output any more." } else { "" };
+        print::note(print::summary(record) + cause);
     }
     if !context.json && record.worktree.as_ref().is_some_and(|worktree| Path::new(&worktree.path).exists()) {
         print::note(format_args!("`subvisor diff {}` gives its changes", record.id));

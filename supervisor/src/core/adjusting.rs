@@ -20,8 +20,9 @@ impl Core {
     pub(super) fn set_limits(&mut self, id: TaskId, changes: &Limits) -> Result<()> {
         let entry = self.tasks.get_mut(&id).map(|task| &mut task.entry);
         let ended = || {
-            Code::InvalidInput
-                .because(format!("{id} has ended or is being stopped; `continue` takes new limits"))
+            Code::InvalidInput.because(format!(
+                "{id} has ended or is being stopped; for an agent, `continue` takes new limits"
+            ))
         };
         let entry = entry
             .filter(|entry| entry.is_active() || matches!(entry.state, State::Pending { .. }))
