@@ -15,6 +15,11 @@ fn recording(agent: &str, name: &str) -> String {
     format!("{}/../tests/recordings/{agent}/{name}.jsonl", env!("CARGO_MANIFEST_DIR"))
 }
 
+fn recorded(agent: &str, name: &str) -> Vec<Value> {
+    let lines = std::fs::read_to_string(recording(agent, name)).unwrap();
+    lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
 fn stream(agent: &str, name: &str) -> String {
     format!("STREAM={}", recording(agent, name))
 }
@@ -348,6 +353,49 @@ fn an_unknown_event_is_logged_and_does_no_harm() {
         assert_fields!(task, {"status": "completed", "result.text": ANSWER});
         assert!(rig.call(&["output", "--stderr", task["id"].as_str().unwrap()]).stdout.contains("novelty"));
     }
+}
+
+/// Each copy of `value` in which one part is of another type.
+fn misshapen(value: &Value) -> Vec<Value> {
+    let parts: Vec<String> = match value {
+        Value::Object(fields) => fields.keys().map(|name| name.replace('/', "~1")).collect(),
+        Value::Array(items) => (0..items.len()).map(|place| place.to_string()).collect(),
+        _ => Vec::new(),
+    };
+    let mut copies = vec![json!([]), json!(-1)];
+    for pointer in parts.iter().map(|part| format!("/{part}")) {
+        for other in misshapen(value.pointer(&pointer).unwrap()) {
+            let mut copy = value.clone();
+            *copy.pointer_mut(&pointer).unwrap() = other;
+            copies.push(copy);
+        }
+    }
+    copies
+}
+
+#[test]
+fn a_line_of_the_wrong_shape_does_not_crash_the_worker() {
+    for agent in ALL {
+        let mut lines = recorded(agent, "two_tools.1");
+        let last = lines.pop().unwrap();
+        // A reply that makes no sense would end an ACP agent's turn.
+        let wrong = Vec::from_iter(lines.iter().filter(|line| line["result"].is_null()).flat_map(misshapen));
+        let limits = json!({"maxToolCalls": 100_000, "circuitBreaker": {"enabled": false}});
+        let task = play(&rig(agent, json!({"limits": limits})), agent, &[lines, wrong, vec![last]].concat());
+        assert!(task["status"] == "completed" || task["reason"] == "agent_error", "{task}");
+    }
+}
+
+#[test]
+fn an_acp_calls_result_is_kept_whole_and_masked_whatever_its_id() {
+    let rig = rig("claude-acp", json!({"env": {"MY_TOKEN": "dummy-abcdef1ghijklmnop"}}));
+    let mut lines = recorded("claude-acp", "two_tools.1");
+    let update = json!({"sessionUpdate": "tool_call_update", "toolCallId": "1", "status": "completed",
+        "rawOutput": "11 failed; dummy-abcdef1ghijklmnop"});
+    lines.insert(lines.len() - 1, json!({"method": "session/update", "params": {"update": update}}));
+    let task = play(&rig, "claude-acp", &lines);
+    let transcript = rig.call(&["events", id(&task)]).ok().stdout;
+    assert!(transcript.contains("11 failed; ***"), "{transcript}");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tool calls by id, so that several events for one call count once.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
@@ -10,6 +11,8 @@ use super::loops::{Finding, Loops};
 
 /// An id is forgotten after this many later calls, which keeps memory flat.
 const REMEMBERED: usize = 4096;
+/// A shorter id could be part of any word.
+const DISTINCT_ID_BYTES: usize = 6;
 /// Waiting on subvisor again and again is how a parent is meant to wait.
 const OWN_WAITS: [&str; 2] = ["task_wait", "task_join"];
 
@@ -80,7 +83,7 @@ impl Calls {
         call.is_open = false;
         self.open -= 1;
         match call.position {
-            Some(position) => self.loops.result(position, gist(output)),
+            Some(position) => self.loops.result(position, gist(output, id)),
             // Its input never came, so it is like no other call.
             None => {
                 self.loops.call(None, "");
@@ -118,9 +121,13 @@ fn signature(name: &str, input: &Value) -> u64 {
     digest(|hasher| (name, input).hash(hasher))
 }
 
-/// The text with its digits left out, so that a timing or a counter is nothing new.
-fn gist(output: &str) -> u64 {
-    let words: Vec<u8> = output.bytes().filter(|byte| !byte.is_ascii_digit()).collect();
+/// The text less its digits and its call's id, so that a timing, a counter or an echo is nothing new.
+fn gist(output: &str, id: Option<&str>) -> u64 {
+    let rest = match id.filter(|id| id.len() >= DISTINCT_ID_BYTES) {
+        Some(id) => Cow::from(output.replace(id, "")),
+        None => output.into(),
+    };
+    let words: Vec<u8> = rest.bytes().filter(|byte| !byte.is_ascii_digit()).collect();
     digest(|hasher| hasher.write(&words))
 }
 

@@ -91,9 +91,8 @@ impl Adapter for Acp {
         };
         match (message["method"].as_str(), &id) {
             _ if !message.is_object() => events.push(Event::Other),
-            (Some("session/update"), _) if self.is_prompted => {
-                self.update(message["params"]["update"].take(), events)
-            }
+            (Some("session/update"), _) if self.is_prompted => self
+                .update(message.pointer_mut("/params/update").map(Value::take).unwrap_or_default(), events),
             (Some("session/update"), _) => {}
             (Some("session/request_permission"), _) => {
                 let outcome = serde_json::from_value(message["params"].take())

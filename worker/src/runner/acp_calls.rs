@@ -51,7 +51,7 @@ impl Calls {
         match status {
             Some(ToolCallStatus::Completed | ToolCallStatus::Failed) => {
                 call.sign(events);
-                events.push(tool_result(&call.id, output.prose().replace(&call.id, "")));
+                events.push(tool_result(&call.id, output.prose()));
                 let id = call.id.clone();
                 self.latest_has_ended |= self.recent[0].id == id;
             }

@@ -62,7 +62,7 @@ impl Subagent {
     fn open(path: &Path, session: &str) -> Option<Option<Self>> {
         let (mut file, mut header) = (open_plain_file(path).ok()?, String::new());
         BufReader::new((&file).take(MAX_HEADER_BYTES)).read_line(&mut header).ok()?;
-        let header = parse(header.strip_suffix('\n')?)["payload"].take();
+        let header = &parse(header.strip_suffix('\n')?)["payload"];
         file.rewind().ok()?;
         Some((header["session_id"] == session && header["id"] != session).then(|| Self {
             tail: Tail::new(file),
