@@ -1,8 +1,10 @@
 //! The `events` and `text` runners: what an agent is told, what its words mean, and how it is stopped.
 
+use std::fs::File;
+
 use serde_json::json;
 
-use crate::harness::{Ran, Rig};
+use crate::harness::{Ran, Rig, until};
 use crate::support::{assert_says, id, mirror_role, scripted_role, text, told};
 
 const ANSWER: &str = r#"echo '{"type":"result","text":"fine"}'"#;
@@ -253,4 +255,18 @@ fn an_agent_that_reads_nothing_cannot_pile_up_messages_or_block_its_stop() {
     send(2 << 20).refused("too_large");
     (0..40).map(|_| send(100_000)).find(|ran| ran.code != 0).unwrap().refused("busy");
     assert_fields!(rig.json(&["stop", "--grace", "50ms", &id]), {"status": "cancelled"});
+}
+
+#[test]
+fn following_from_the_end_of_an_agents_text_gives_all_of_its_answer() {
+    let rig = Rig::new();
+    let id = rig.start(&["--agent", "scripted", "say Working.; receive; answer Do not merge this."]);
+    let end =
+        until("it has spoken", || rig.json(&["output", &id])["nextOffset"].as_u64().filter(|&end| end > 8));
+    let mut follow = rig.command(&["output", "--json", "--follow", "--offset", &end.to_string(), &id]);
+    let follower = follow.stdout(File::create(rig.path("pages")).unwrap()).spawn().unwrap();
+    assert!(rig.read_when_written("pages").contains("running"));
+    rig.call(&["send", &id, "go"]).ok();
+    Ran::of(follower).ok();
+    assert!(rig.read_when_written("pages").contains("Do not merge this."));
 }

@@ -135,7 +135,9 @@ async fn read(
     let is_bounded = query.max_bytes != u64::MAX;
     let (mut previous, mut end) = (None::<Page>, u64::MAX);
     loop {
-        let mut page = context.client.output(query.clone()).await?;
+        // The first call does not wait, so that it shows whether the offset is one into an agent's text.
+        let follow = query.follow && (previous.is_some() || query.offset == 0);
+        let mut page = context.client.output(OutputQuery { follow, ..query }).await?;
         query.target = page.run.into();
         // The supervisor gives at least one character, so that small pages get anywhere.
         if query.max_bytes == 0 {
