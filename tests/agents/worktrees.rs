@@ -65,7 +65,12 @@ fn an_unchanged_worktree_goes_with_its_run_and_comes_back_for_the_next() {
     assert_eq!(task["cwd"], rig.read_when_written("where"));
     assert!(!is_kept(&task));
     rig.assert_no_worktree();
-    assert_eq!(rig.call(&["diff", id(&task)]).ok().stdout, "");
+    let diff = rig.call(&["diff", id(&task)]).ok();
+    assert!(
+        diff.stdout.is_empty() && diff.stderr.contains("worktree and branch are gone"),
+        "{}",
+        diff.stderr
+    );
 
     rig.in_repo("git commit -q --allow-empty -m later");
     for line in ["two", "three"] {

@@ -55,10 +55,12 @@ pub fn patch(worktree: &Worktree, out: File) -> Result<Vec<String>> {
         let tips = git
             .ask(repository, &["for-each-ref", "--format=%(objectname)", &format!("refs/heads/{branch}")])?;
         write(&git, repository, ["diff-tree", "-r"], &[base, tips.lines().next().unwrap_or(base)])?;
-        notes.extend(
-            (!tips.is_empty() || worktree.git_folder().exists())
-                .then(|| format!("{} is not there, so this holds only the branch's commits", quote(path))),
-        );
+        notes.push(match tips.is_empty() && !worktree.git_folder().exists() {
+            true => {
+                "its worktree and branch are gone: they were unchanged, or have been removed since".into()
+            }
+            false => format!("{} is not there, so this holds only the branch's commits", quote(path)),
+        });
     }
     let is_in_subfolder =
         git.ask(".", &["rev-parse", "--show-prefix"]).is_ok_and(|prefix| !prefix.is_empty());
