@@ -85,13 +85,13 @@ impl Attendant {
         };
         let react = async {
             let signal = tokio::select! {
-                           signal = self.signalled() => signal,
-                           () = unwritable.notified() => nix::libc::SIGPIPE,
-                           () = reader_gone() => {
-            self.was_deserted = true;
-            nix::libc::SIGPIPE
-            }
-                       };
+                signal = self.signalled() => signal,
+                () = unwritable.notified() => nix::libc::SIGPIPE,
+                () = reader_gone() => {
+                    self.was_deserted = true;
+                    nix::libc::SIGPIPE
+                }
+            };
             if owned.is_empty() {
                 return signal;
             }

@@ -167,7 +167,7 @@ async fn foreground(context: &Context, spec: TaskSpec, stdin: Option<OwnedFd>) -
         return Err(Code::Unavailable.because("the supervisor named no task").into());
     };
 
-    let was_deserted = attendant.was_deserted;
+    let was_deserted = attendant.was_deserted && task.record.reason == Some(Reason::Stopped);
     attendant.leave();
     let record = &task.record;
     let lost_reader = record.status == Status::Cancelled

@@ -89,14 +89,18 @@ impl Tool {
                     &[
                         required("prompt", "The whole task, with all the context that it needs"),
                         DESCRIPTION,
-                        optional("subagent_type", Text, "The role to run"),
+                        optional("subagent_type", Text, "The role to run; a continued task keeps its own"),
                         optional("run_in_background", Flag, "Return the id at once (default false)"),
                         optional(
                             "task_id",
                             Text,
                             "Continue this ended task's conversation instead of starting afresh",
                         ),
-                        optional("timeout_ms", Count(1), "Stop it after this many milliseconds"),
+                        optional(
+                            "timeout_ms",
+                            Count(1),
+                            "Stop it, and each continuation, after this many milliseconds",
+                        ),
                         optional("cwd", Text, "The folder to work in"),
                         optional("read_only", Flag, "Let it change nothing"),
                         optional("worktree", Flag, "Give it a git worktree of its own, from HEAD"),

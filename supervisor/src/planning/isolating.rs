@@ -43,7 +43,7 @@ impl Planner<'_> {
                 return Err(invalid("a task with a worktree is continued there; leave out --cwd"));
             }
             (Some(_), None) if wants_worktree => {
-                return Err(invalid("a task cannot move into a worktree; start a new one with --worktree"));
+                return Err(invalid("a task cannot move into a worktree; start a new task in one"));
             }
             (None, _) if wants_worktree => {
                 isolation.worktree = Some(self.checkout(&isolation, &launch.cwd, warnings)?)

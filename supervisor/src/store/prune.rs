@@ -13,7 +13,7 @@ use crate::core::{Prune, Pruned};
 /// One round does this much at most, as commits wait behind it.
 const ROUND: i64 = 200;
 const NOT_KEPT: &str = "task NOT IN (SELECT value FROM json_each(?1))";
-/// A turn is owed this run, or an earlier one of its task.
+/// A turn is owed this run, or an earlier one of its task. The shifts clear a [`Run`]'s number.
 const OWED: &str = "EXISTS (SELECT 1 FROM debts WHERE debts.run BETWEEN runs.run >> 24 << 24 AND runs.run)";
 
 impl Store {

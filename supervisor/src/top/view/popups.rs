@@ -37,7 +37,7 @@ const FLAGS: [(&str, &str); 4] = [
     ("spending", "three times as fast as is usual here"),
     ("silent", "no progress for two minutes, or for most of its clock"),
     ("expiring", "three quarters of the way to a deadline"),
-    ("near cap", "three quarters of its calls, cost or tokens are used"),
+    ("near cap", "three quarters of its calls, cost, tokens or memory"),
 ];
 
 pub fn draw(frame: &mut Frame, app: &App) {
